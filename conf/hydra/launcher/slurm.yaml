@@ -1,0 +1,8 @@
+# A Slurm job with one GPU for each run. Needs the `slurm` extra.
+defaults:
+  - submitit_slurm
+
+gpus_per_node: 1
+cpus_per_task: 2
+timeout_min: 240
+array_parallelism: 64

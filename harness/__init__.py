@@ -1,0 +1,16 @@
+"""Find how often, where and why PyTorch training turns to NaN.
+
+The names below, the safe ops in `harness.losses` and the command line are the public interface.
+"""
+
+from pathlib import Path
+
+from .diagnosis import Diagnosis, NonFiniteError
+from .own_loop import watch
+from .scripts.score import log_score
+
+__all__ = ["Diagnosis", "NonFiniteError", "log_score", "watch"]
+
+# In a checkout, conf/, models/, losses/ and app/ lie beside this package, not in it.
+if not (Path(__file__).parent / "conf").is_dir():
+    __path__.append(str(Path(__file__).parent.parent))

@@ -1,0 +1,122 @@
+"""Parsing the command line. Each command's module is imported only when it runs."""
+
+import argparse
+import os
+import signal
+from importlib import import_module
+from pathlib import Path
+
+from ..errors import UsageError, unknown
+from ..store.location import redact
+from .output import say
+
+_SWEEP_HELP = """\
+a sweep:
+  python -m harness scenario=renlu_vgg11 seed=0..19         naive and safe, on 20 seeds
+  python -m harness scenario=nber_loss 'seed=range(20)' variant=naive,thread_fix
+  python -m harness scenario=nber_loss seed=0..9 scenario.optimizer.lr=1e-3,1e-2
+
+its keys:
+  scenario, seed, variant, scenario.*    what to run; commas sweep
+  device=auto|cpu|cuda    workers=N    force=true    time_limit=SECONDS    hydra/launcher=NAME
+
+other commands (each takes --help):
+"""
+_COMMANDS = {
+    "list": "show the scenarios",
+    "new": "write a task and a scenario file to start from",
+    "probe": "find the inputs at which a scenario's op breaks",
+    "report": "print failure rates and verdicts from the store",
+    "replay": "repeat a stored run's failing step under the tracer",
+    "explain": "find the origin of a NaN in an unmodified script",
+    "dashboard": "open the store in a browser",
+}
+
+
+def main(argv: list[str]) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        command, options = _parse(argv)
+        status: int = import_module(f".{command}", __package__).run(options)
+    except UsageError as error:
+        say(f"error: {redact(str(error))}")
+        return 2
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
+    except OSError as error:
+        say(f"error: {redact(str(error))}. Check the path, its permissions and the free space.")
+        return 2
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        return 130
+    return status
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    # --config-dir may come before the command.
+    at = 2 if argv[:1] in (["--config-dir"], ["-cd"]) else 0
+    word = argv[at] if len(argv) > at else ""
+    if word in _COMMANDS:
+        return word, _command_parser(word).parse_args(argv[:at] + argv[at + 1 :])
+    if word.isalpha():
+        raise UsageError(unknown("command", word, _COMMANDS) + " A sweep takes scenario=NAME.")
+    return "sweep", _sweep_parser().parse_intermixed_args(argv or ["--help"])
+
+
+def _sweep_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m harness",
+        description="Measure how often training turns to NaN, find out why, and test the fix.",
+        epilog=_SWEEP_HELP + "".join(f"  {name:<11}{text}\n" for name, text in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
+    _add_config_dir(parser)
+    parser.add_argument("--cfg", choices=["job"], help="print the resolved scenario; run nothing")
+    parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
+    return parser
+
+
+def _command_parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog=f"python -m harness {command}", description=_COMMANDS[command], allow_abbrev=False
+    )
+    add = parser.add_argument
+    if command not in ("report", "explain"):
+        _add_config_dir(parser)
+    if command in ("replay", "explain"):
+        add("--json", type=Path, metavar="FILE", help="also write the diagnosis as JSON")
+    match command:
+        case "new":
+            add("name")
+        case "probe":
+            add("name", help="the scenario")
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="as in a sweep")
+            add("--curves", action="store_true", help=argparse.SUPPRESS)  # for the dashboard
+        case "report":
+            add("--scenario", metavar="NAME", action="append", help="only this one; repeatable")
+            add("--variant", metavar="NAME", action="append", help="only this one; repeatable")
+            add("--compare", nargs=2, metavar=("A", "B"), help="the variants to judge")
+            add("--max-failure-rate", type=float, metavar="R", help="exit with 1 above this rate")
+            form = parser.add_mutually_exclusive_group()
+            form.add_argument("--json", action="store_true", help="print JSON")
+            form.add_argument("--csv", action="store_true", help="print CSV")
+            form.add_argument("--html", type=Path, metavar="FILE", help="write a page to send on")
+        case "replay":
+            add("run_id", help="the run's id, or the start of it")
+            add("--variant", metavar="NAME", help="run the step through this variant instead")
+        case "explain":
+            add("--trace-all", action="store_true", help="trace from the start, and run only once")
+            add("--seed", type=int, metavar="N", help="for a script that sets none; else random")
+            add("script")
+            add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+        case "dashboard":
+            add("--port", type=int, default=8501, metavar="N")
+    return parser
+
+
+def _add_config_dir(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--config-dir", "-cd", type=Path, metavar="DIR", help="also read DIR/scenario/*.yaml"
+    )

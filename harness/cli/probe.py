@@ -1,0 +1,50 @@
+"""`probe`: the inputs at which a scenario's op breaks."""
+
+import json
+from argparse import Namespace
+from dataclasses import asdict
+
+from ..planning.catalog import Catalog
+from ..probing.model import Probe, Trace
+
+
+def run(options: Namespace) -> int:
+    catalog = Catalog.discover(options.config_dir)
+    catalog.file_of(options.name)
+
+    from ..launching.job import make_importable
+    from ..planning.composing import hydra_session
+    from ..planning.plan import load_scenario
+    from ..probing.probe import run_probe
+
+    with hydra_session(catalog):
+        config = load_scenario(options.name, options.overrides, catalog)
+    make_importable(catalog.import_roots)
+    probe = run_probe(options.name, config)
+    print(json.dumps(asdict(probe)) if options.curves else _text(options.name, probe))
+    return 0
+
+
+def _text(name: str, probe: Probe) -> str:
+    truth = f"{probe.reference} in float64" if probe.reference else "the same op in float64"
+    lines = [
+        f"{name}: {probe.input}, from {probe.low:g} to {probe.high:g}",
+        f"Inaccurate is over 1% (in bf16, 3%) off {truth}.",
+    ]
+    width = max(len(trace.variant) for trace in probe.traces) + 2
+    case = None
+    for trace in probe.traces:
+        if trace.case != case:
+            case = trace.case
+            lines += ["", case]
+        lead = f"  {trace.variant:<{width}}{trace.precision}  "
+        lines.append(lead + f"\n{' ' * len(lead)}".join(_findings(trace)))
+    return "\n".join(lines)
+
+
+def _findings(trace: Trace) -> list[str]:
+    spans: dict[str, list[str]] = {}
+    for region in sorted(trace.regions, key=lambda region: region.problem, reverse=True):
+        spans.setdefault(f"{region.quantity} {region.problem}", []).append(region.span)
+    found = [f"{what} {', '.join(where)}" for what, where in spans.items()]
+    return found or [trace.unsupported or "finite and accurate"]

@@ -1,0 +1,62 @@
+"""A sweep's progress: live in a terminal, and a line a run elsewhere."""
+
+from collections.abc import Sequence
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.text import Text
+
+from ..runs import RunResult, RunSpec
+from ..store.location import redact
+
+_STYLES = {"nonfinite": "red", "stalled": "yellow", "healthy": "green", "error": "bold red"}
+_MOST_SHOWN = 12
+
+
+class Display:
+    def __init__(self, total: int) -> None:
+        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+        self._bar = Progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+        self._task = self._bar.add_task("", total=total)
+        self._live = Live(self._bar, console=self._console, transient=True, auto_refresh=False)
+        self._total, self._ended = total, 0
+        self._store_is_down = False
+
+    def __enter__(self) -> "Display":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def running(self, steps: Sequence[tuple[RunSpec, int]], trouble: str | None) -> None:
+        if trouble and not self._store_is_down:
+            self._console.print(
+                Text(f"warning: {trouble} Results wait on disk meanwhile.", "yellow")
+            )
+        self._store_is_down = trouble is not None
+        if self._console.is_terminal:
+            lines = [Text(f"  {_name(spec)}  step {done}", "dim") for spec, done in steps]
+            self._live.update(Group(self._bar, *lines[:_MOST_SHOWN]), refresh=True)
+
+    def ended(self, spec: RunSpec, result: RunResult) -> None:
+        self._ended += 1
+        self._bar.advance(self._task)
+        count = f"[{self._ended:>{len(str(self._total))}}/{self._total}]"
+        outcome = (result.outcome, _STYLES.get(result.outcome, ""))
+        self._console.print(Text.assemble(f"{count} {_name(spec)}: ", outcome, _detail(result)))
+
+
+def _name(spec: RunSpec) -> str:
+    return f"{spec.scenario} {spec.variant} seed {spec.seed}"
+
+
+def _detail(result: RunResult) -> str:
+    if diagnosis := result.diagnosis:
+        origin = diagnosis.origin
+        return f" at step {diagnosis.step}" + (f", {origin.op} at {origin.site}" if origin else "")
+    if result.reason:
+        return f", {redact(result.reason)}"
+    return "" if result.score is None else f", score {result.score:.3g}"

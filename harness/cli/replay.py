@@ -1,0 +1,113 @@
+"""`replay`: repeat a stored run's failing step."""
+
+import tempfile
+from argparse import Namespace
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+
+from .. import artifacts
+from ..diagnosis import Diagnosis
+from ..errors import UsageError, describe, unknown
+from ..launching.job import make_importable
+from ..planning.fingerprint import source_digest
+from ..runs import RunSpec
+from ..store.location import Location
+from ..store.model import Run
+from ..store.reader import Reader
+from .output import check_writable, conclude, say
+
+
+def run(options: Namespace) -> int:
+    check_writable(options.json)
+    reader = Reader(Location.current())
+    stored = reader.find(options.run_id)
+    if not stored.is_counted:
+        raise UsageError(f"run {stored.id} is {stored.outcome}, so it has no step to replay.")
+    spec = _spec(reader, stored, options.config_dir)
+    if options.variant and options.variant not in spec.config["variants"]:
+        raise UsageError(unknown("variant", options.variant, spec.config["variants"]))
+    chosen = replace(spec, variant=options.variant or spec.variant)
+    say(f"{spec.scenario} {spec.variant} seed {spec.seed}: {stored.outcome}")
+    _warn_of_changes(spec, stored)
+
+    if chosen.effective["script"]:
+        diagnosis = _replay_script(chosen)
+    elif stored.failed:
+        diagnosis = _replay_step(chosen, stored, reader)
+    else:
+        diagnosis = Diagnosis(failed=False).noting("The run stayed finite: no step was stored.")
+    if stored.failed and chosen.variant != spec.variant:
+        verdict = "does not cure" if diagnosis.failed else "cures"
+        diagnosis = diagnosis.noting(f"{chosen.variant} {verdict} step {stored.onset_step}.")
+    return conclude(diagnosis, options.json)
+
+
+def _spec(reader: Reader, stored: Run, config_dir: Path | None) -> RunSpec:
+    spec = reader.spec(stored)
+    if spec is None:
+        raise UsageError(
+            f"the artifacts of run {stored.id} are missing. Keep mlruns/ beside the database, or "
+            f"repeat the run: {stored.tags.get('command')}"
+        )
+    # The project may have moved with its results. If so, its code is here and not there.
+    here, there = Path.cwd(), Path(spec.import_roots[-1])
+    roots = [Path(root) for root in spec.import_roots]
+    moved = [here / root.relative_to(there) for root in roots if root.is_relative_to(there)]
+    given = [config_dir.resolve()] if config_dir else []
+    candidates = [
+        *given,
+        *(root for root in roots if not root.is_relative_to(there)),
+        *moved,
+        *roots,
+    ]
+    return replace(spec, import_roots=tuple(dict.fromkeys(map(str, candidates))))
+
+
+def _warn_of_changes(spec: RunSpec, stored: Run) -> None:
+    if spec.source != source_digest(spec.config, spec.import_roots):
+        say("warning: the scenario's code has changed since this run, so the result may differ.")
+    then = stored.tags.get("version.torch", "").partition("+")[0]
+    if then != (now := version("torch").partition("+")[0]):
+        say(f"warning: this run used torch {then}, and this is {now}, so the result may differ.")
+
+
+def _replay_script(spec: RunSpec) -> Diagnosis:
+    from ..scripts.run import investigate_spec
+
+    with tempfile.TemporaryDirectory(prefix="nan-harness-") as journal:
+        finding = investigate_spec(spec, Path(journal))
+    if finding.diagnosis is None:
+        say(finding.answer.traceback)
+        raise UsageError(f"{spec.effective['script']} crashed: {finding.answer.crash}")
+    return finding.diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
+
+
+def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
+    import torch
+
+    from ..training import postmortem, snapshots
+
+    make_importable(spec.import_roots)
+    if spec.device == "cuda" and not torch.cuda.is_available():
+        say("warning: this run used a GPU, and there is none here, so the result may differ.")
+        spec = replace(spec, device="cpu")
+    before = reader.diagnosis(stored)
+    file = reader.artifact(stored, artifacts.SNAPSHOT)
+    try:
+        if file is None:
+            say("No single step is stored for this run, so it is trained again from its seed.")
+            return postmortem.from_seed(spec, stored.onset_step or 0)[0]
+        diagnosis = postmortem.from_snapshot(spec, snapshots.load(file))
+    except snapshots.Mismatch as error:
+        raise UsageError(f"the stored weights do not fit {spec.variant}: {error}.") from error
+    except UsageError:
+        raise
+    except Exception as error:
+        raise UsageError(
+            f"the step could not be run: {describe(error)}. If the scenario's code has moved, "
+            "give its folder with --config-dir."
+        ) from error
+    # The stored step holds bad data, but not the making of it, which the sweep saw.
+    is_data = [d and d.origin and d.origin.phase == "data" for d in (diagnosis, before)]
+    return before if before and all(is_data) else diagnosis

@@ -1,0 +1,1 @@
+"""Spreading runs over worker processes, devices and clusters."""

@@ -1,0 +1,71 @@
+"""Handing a plan to whichever launcher the configuration names."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from hydra._internal.callbacks import Callbacks
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.plugins import Plugins
+from hydra.core.utils import JobReturn, JobStatus
+from hydra.plugins.launcher import Launcher
+from hydra.types import HydraContext
+from omegaconf import DictConfig, OmegaConf
+
+from ..errors import describe
+from ..planning.plan import Job
+from ..runs import RunResult
+from .devices import usable_cores
+from .launcher import PoolLauncher, SweepTask
+
+_GPU_KEYS = ("gpus_per_node", "gpus_per_task", "gres", "ray.remote.num_gpus")
+
+
+def is_pool(config: DictConfig) -> bool:
+    return str(config.hydra.launcher._target_).endswith(PoolLauncher.__name__)
+
+
+def is_cluster(config: DictConfig) -> bool:
+    target = str(config.hydra.launcher._target_)
+    return "Slurm" in target or "Ray" in target
+
+
+def asks_for_gpus(config: DictConfig) -> bool:
+    return any(OmegaConf.select(config.hydra.launcher, key, default=None) for key in _GPU_KEYS)
+
+
+def launch(config: DictConfig, jobs: Sequence[Job], task: SweepTask) -> list[RunResult]:
+    """Run `jobs`, which are `task.specs`. Needs `hydra_session`."""
+    overrides = [job.overrides for job in jobs]
+    context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
+    if is_pool(config):
+        launcher: Launcher = PoolLauncher(config.hydra.launcher.runs_per_gpu)
+        launcher.setup(hydra_context=context, task_function=task, config=config)
+        return [job.return_value for job in launcher.launch(overrides, 0)]
+
+    # Such launchers write their task to disk, where credentials must not go.
+    has_credentials = task.location and task.location.has_credentials
+    portable = replace(task, listener=None, location=None if has_credentials else task.location)
+    launcher = Plugins.instance().instantiate_launcher(context, portable, config)
+    # submitit's local mode starts all that it is given at once.
+    size = config.workers or (len(jobs) if is_cluster(config) else usable_cores())
+    results: list[RunResult] = []
+    for first in range(0, len(jobs), size):
+        batch = overrides[first : first + size]
+        try:
+            ended = [_result(job) for job in launcher.launch(batch, first)]
+        except Exception as error:
+            ended = [RunResult("error", reason=f"the launcher failed: {describe(error)}")] * len(
+                batch
+            )
+        for job, result in zip(jobs[first:], ended, strict=False):
+            if task.listener:
+                task.listener.ended(job.spec, result)
+        results += ended
+    return results
+
+
+def _result(job: JobReturn) -> RunResult:
+    if job.status is JobStatus.COMPLETED:
+        result: RunResult = job.return_value
+        return result
+    return RunResult("error", reason=describe(job._return_value))

@@ -1,0 +1,79 @@
+"""What a worker does for one run."""
+
+import gc
+import os
+import sys
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from .. import artifacts
+from ..errors import UsageError, describe
+from ..runs import RunResult, RunSpec
+from ..store.outbox import write_result
+from . import packing
+
+
+def perform(spec: RunSpec, folder: Path) -> None:
+    """Make the run, and leave all of it in `folder`."""
+    make_importable(spec.import_roots)
+    with output_to(folder / artifacts.FOLDER / artifacts.OUTPUT):
+        try:
+            packing.pack_inputs(spec, folder)
+            result = _run(spec, folder)
+        except BaseException as error:  # sys.exit too
+            traceback.print_exc()
+            result = RunResult("error", reason=_reason(error, spec))
+    packing.pack_outputs(result, folder)
+    write_result(folder, result)
+    gc.collect()  # a finished run's graphs and hooks hold cycles, and with them its tensors
+
+
+def make_importable(roots: Sequence[str]) -> None:
+    sys.path[:] = dict.fromkeys([*roots, *sys.path])
+
+
+@contextmanager
+def output_to(file: Path) -> Iterator[None]:
+    """Send all output to `file`, that of C code and child processes too."""
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with file.open("ab") as sink:
+        for descriptor in saved:
+            os.dup2(sink.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+        finally:
+            for descriptor, copy in saved.items():
+                os.dup2(copy, descriptor)
+                os.close(copy)
+
+
+def _run(spec: RunSpec, folder: Path) -> RunResult:
+    if spec.effective["script"]:
+        from ..scripts.run import run_script
+
+        return run_script(spec, folder)
+    from ..training.run import run_task
+
+    return run_task(spec, folder)
+
+
+def _reason(error: BaseException, spec: RunSpec) -> str:
+    if isinstance(error, UsageError):
+        return str(error)
+    reason = (
+        f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else describe(error)
+    )
+    engine = str(Path(__file__).parents[1]) + os.sep
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        is_own = frame.filename.startswith(spec.import_roots) and not frame.filename.startswith(
+            engine
+        )
+        if is_own and "site-packages" not in frame.filename:
+            return f"{reason} (at {Path(frame.filename).name}:{frame.lineno})"
+    return reason

@@ -1,0 +1,58 @@
+"""The files that are stored with every run."""
+
+import inspect
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import yaml
+
+from .. import artifacts, records
+from ..errors import FORMAT_VERSION
+from ..journal import read_rows
+from ..planning.fingerprint import targets
+from ..runs import RunResult, RunSpec
+
+
+def pack_inputs(spec: RunSpec, folder: Path) -> None:
+    files = folder / artifacts.FOLDER
+    records.save(spec, files / artifacts.SPEC)
+    config = {"variant": spec.variant, "seed": spec.seed, "device": spec.device}
+    text = yaml.safe_dump(
+        {**config, "scenario": spec.effective}, sort_keys=False, allow_unicode=True
+    )
+    (files / artifacts.CONFIG).write_text(text, encoding="utf-8")
+    sources = {"format_version": FORMAT_VERSION, "sources": _sources(spec)}
+    (files / artifacts.SOURCES).write_text(json.dumps(sources, indent=2), encoding="utf-8")
+
+
+def pack_outputs(result: RunResult, folder: Path) -> None:
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    files = folder / artifacts.FOLDER
+    if result.diagnosis:
+        records.save(result.diagnosis, files / artifacts.DIAGNOSIS)
+        (files / artifacts.DIAGNOSIS_TEXT).write_text(f"{result.diagnosis}\n", encoding="utf-8")
+    # The same numbers as the metrics, but a hundred times faster to read back.
+    rows = read_rows(folder)
+    columns = {"loss": [row.loss for row in rows], "grad_norm": [row.grad_norm for row in rows]}
+    schema = pa.schema({name: pa.float64() for name in columns})
+    parquet.write_table(pa.table(columns, schema), files / artifacts.CURVES, use_dictionary=False)
+
+
+def _sources(spec: RunSpec) -> dict[str, str]:
+    """The code of the arguments that any variant changes, as this variant has them."""
+    from ..training.building import locate
+
+    effective, changed = spec.effective, []
+    for variant in spec.config["variants"].values():
+        for section, arguments in variant.items():
+            if isinstance(arguments, dict):
+                own = effective[section] or {}
+                changed.append({name: own.get(name) for name in arguments})
+    sources = {}
+    for target in targets(changed):
+        with suppress(OSError, TypeError):  # built into Python or torch
+            sources[target] = inspect.getsource(locate(target))
+    return sources

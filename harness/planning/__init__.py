@@ -1,0 +1,1 @@
+"""From overrides and scenario files to a checked list of runs."""

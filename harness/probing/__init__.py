@@ -1,0 +1,1 @@
+"""Evaluating an op over its inputs, to find where it breaks."""

@@ -1,0 +1,41 @@
+"""What a probe finds, as plain data."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Region:
+    """A stretch of inputs, with both ends, on which a value or a gradient is wrong."""
+
+    quantity: str  # value or gradient
+    problem: str  # non-finite or inaccurate
+    low: float
+    high: float
+
+    @property
+    def span(self) -> str:
+        low, high = f"{self.low:.5g}", f"{self.high:.5g}"
+        return f"at {low}" if low == high else f"from {low} to {high}"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One variant's op in one precision."""
+
+    case: str
+    variant: str
+    precision: str
+    inputs: list[float]
+    values: list[float]
+    gradients: list[float]
+    regions: list[Region]
+    unsupported: str | None = None  # why torch cannot run it in this precision
+
+
+@dataclass(frozen=True)
+class Probe:
+    input: str  # what the input means
+    low: float
+    high: float
+    reference: str | None  # the variant whose float64 result is the truth; else each one's own
+    traces: list[Trace]

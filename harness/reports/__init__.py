@@ -1,0 +1,1 @@
+"""Statistics over stored runs, and their forms: tables, JSON, CSV, charts and HTML."""

@@ -1,0 +1,93 @@
+"""Runs that may be pooled, and what tells one pool from another."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..runs import NAIVE, SAFE
+from ..store.model import Run
+
+_VARIANTS = "scenario.variants."
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """The runs of one scenario with one fingerprint."""
+
+    scenario: str
+    settings: str
+    variants: dict[str, list[Run]]
+    differences: dict[str, str]  # its values of the settings that vary within the scenario
+
+    @property
+    def label(self) -> str:
+        values = [
+            f"{key.removeprefix('scenario.')}={value}" for key, value in self.differences.items()
+        ]
+        return " ".join([*values, f"[{self.settings}]"])
+
+    @cached_property
+    def requested(self) -> int:
+        return max(run.requested for runs in self.variants.values() for run in runs)
+
+    @property
+    def usual_pairs(self) -> list[tuple[str, str]]:
+        """Naive against each other variant, safe first; or else the first against the rest."""
+        first, *others = self.variants
+        return [(first, other) for other in sorted(others, key=lambda name: name != SAFE)]
+
+
+def grouped(runs: Iterable[Run]) -> list[Group]:
+    """By scenario, and within one from the earliest settings to the latest."""
+    tree: dict[str, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    for run in runs:
+        tree[run.scenario][run.settings].append(run)
+    groups = []
+    for scenario, pools in sorted(tree.items()):
+        by_variant = {settings: _by_variant(members) for settings, members in pools.items()}
+        varying = _varying(list(by_variant.values()))
+        own = [
+            Group(scenario, settings, variants, _values(variants, varying))
+            for settings, variants in by_variant.items()
+        ]
+        groups += sorted(own, key=lambda group: group.requested)
+    return groups
+
+
+def variant_order(name: str) -> tuple[bool, bool, str]:
+    return name != NAIVE, name == SAFE, name
+
+
+def _by_variant(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    names = sorted({run.variant for run in runs}, key=variant_order)
+    return {name: [run for run in runs if run.variant == name] for name in names}
+
+
+def _shared_params(variants: dict[str, list[Run]]) -> dict[str, str]:
+    """The settings as their overrides name them, without those that a variant or the seed sets."""
+    runs = next(iter(variants.values()))
+    params = runs[0].params
+    by_variants = tuple(
+        "scenario." + ".".join(key.removeprefix(_VARIANTS).split(".")[1:3])
+        for key in params
+        if key.startswith(_VARIANTS)
+    )
+    return {
+        key: value
+        for key, value in params.items()
+        if key not in ("scenario", "variant", "seed")
+        and not any(key == prefix or key.startswith(f"{prefix}.") for prefix in by_variants)
+        and runs[-1].params.get(key) == value
+    }
+
+
+def _varying(pools: Sequence[dict[str, list[Run]]]) -> list[str]:
+    settings = [_shared_params(pool) for pool in pools]
+    keys = sorted({key for params in settings for key in params})
+    return [key for key in keys if len({params.get(key) for params in settings}) > 1]
+
+
+def _values(variants: dict[str, list[Run]], keys: Sequence[str]) -> dict[str, str]:
+    params = _shared_params(variants)
+    return {key: params.get(key, "null") for key in keys}

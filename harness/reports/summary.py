@@ -1,0 +1,90 @@
+"""One row of the report: a variant's runs under one set of settings."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, median
+
+from ..store.model import RUNNING, Run
+from .groups import Group
+from .statistics import Survival, kaplan_meier, wilson
+
+NOT_FOUND = "origin not found"
+
+
+@dataclass(frozen=True)
+class OriginCount:
+    origin: str
+    failures: int
+    example: str  # a run's id
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Its fields are the keys of `report --json`."""
+
+    scenario: str
+    settings: str
+    variant: str
+    runs: int  # that ended with a result
+    failed: int
+    stalled: int
+    errors: int
+    unfinished: int  # running or interrupted
+    failure_rate: float | None
+    ci_low: float | None
+    ci_high: float | None
+    median_onset: float | None
+    mean_score: float | None
+    cure_trials: int  # failing steps that were also tried with the safe variant
+    cured: int
+    origins: tuple[OriginCount, ...]
+    differences: dict[str, str]
+
+
+def summarise(group: Group, variant: str) -> Summary:
+    every = group.variants[variant]
+    outcomes = Counter(run.outcome for run in every)
+    counted = [run for run in every if run.is_counted]
+    failures = [run for run in counted if run.failed]
+    onsets = [run.onset_step for run in failures if run.onset_step is not None]
+    scores = [run.score for run in counted if run.score is not None and math.isfinite(run.score)]
+    trials = [run.tags["cured"] == "true" for run in failures if "cured" in run.tags]
+    low, high = wilson(len(failures), len(counted)) if counted else (None, None)
+    return Summary(
+        scenario=group.scenario,
+        settings=group.settings,
+        variant=variant,
+        runs=len(counted),
+        failed=len(failures),
+        stalled=outcomes["stalled"],
+        errors=outcomes["error"],
+        unfinished=outcomes[RUNNING] + outcomes["interrupted"],
+        failure_rate=len(failures) / len(counted) if counted else None,
+        ci_low=low,
+        ci_high=high,
+        median_onset=median(onsets) if onsets else None,
+        mean_score=fmean(scores) if scores else None,
+        cure_trials=len(trials),
+        cured=sum(trials),
+        origins=_origins(failures),
+        differences=group.differences,
+    )
+
+
+def summaries(groups: Sequence[Group]) -> list[Summary]:
+    return [summarise(group, variant) for group in groups for variant in group.variants]
+
+
+def survival(runs: Sequence[Run]) -> Survival | None:
+    counted = [run for run in runs if run.is_counted]
+    onsets = [run.onset_step or 0 for run in counted if run.failed]
+    censored = [max(run.steps - 1, 0) for run in counted if not run.failed]
+    return kaplan_meier(onsets, censored) if counted else None
+
+
+def _origins(failures: Sequence[Run]) -> tuple[OriginCount, ...]:
+    counts = Counter(run.origin or NOT_FOUND for run in failures)
+    examples = {run.origin or NOT_FOUND: run.id for run in reversed(failures)}
+    return tuple(OriginCount(origin, n, examples[origin]) for origin, n in counts.most_common())

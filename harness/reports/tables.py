@@ -1,0 +1,72 @@
+"""Summaries as cells for people, and as JSON and CSV for programs."""
+
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, fields
+from typing import Any
+
+from .comparison import percent
+from .summary import Summary
+
+_NOTHING = "-"
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def cells(summary: Summary) -> dict[str, str]:
+    rate = interval = _NOTHING
+    if summary.failure_rate is not None:
+        assert summary.ci_low is not None and summary.ci_high is not None
+        rate = percent(summary.failure_rate)
+        interval = f"{percent(summary.ci_low)} to {percent(summary.ci_high)}"
+    onset, score = summary.median_onset, summary.mean_score
+    return {
+        "variant": summary.variant,
+        "failed": f"{summary.failed} of {summary.runs}",
+        "rate": rate,
+        "95% interval": interval,
+        "median onset": _NOTHING if onset is None else f"{onset:.10g}",
+        "stalled": str(summary.stalled),
+        "errors": str(summary.errors),
+        "score": _NOTHING if score is None else f"{score:.3g}",
+    }
+
+
+def cure_tally(summary: Summary) -> str | None:
+    if not summary.cure_trials:
+        return None
+    return (
+        f"On the same weights and batch, safe gets through {summary.cured} of the "
+        f"{summary.cure_trials} failing steps of {summary.variant}."
+    )
+
+
+def as_json(summaries: Sequence[Summary]) -> str:
+    return json.dumps([asdict(summary) for summary in summaries], indent=2, allow_nan=False) + "\n"
+
+
+def as_csv(summaries: Sequence[Summary]) -> str:
+    rows = [
+        {
+            **asdict(summary),
+            "origins": "; ".join(f"{o.failures} x {o.origin}" for o in summary.origins),
+            "differences": " ".join(f"{key}={value}" for key, value in summary.differences.items()),
+        }
+        for summary in summaries
+    ]
+    return to_csv([field.name for field in fields(Summary)], rows)
+
+
+def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_inert, columns))
+    writer.writerows([_inert(row[column]) for column in columns] for row in rows)
+    return text.getvalue()
+
+
+def _inert(value: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    is_formula = isinstance(value, str) and value.startswith(_FORMULA_STARTS) and value != _NOTHING
+    return f"'{value}" if is_formula else value

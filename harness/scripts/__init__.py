@@ -1,0 +1,1 @@
+"""Watching and tracing unmodified scripts, each run in a process of its own."""

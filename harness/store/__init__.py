@@ -1,0 +1,1 @@
+"""The MLflow store. Nothing else imports mlflow."""

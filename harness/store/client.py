@@ -1,0 +1,95 @@
+"""MLflow's client, with settings that suit a sweep."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from ..errors import StoreError, UsageError
+from .location import Location, redact
+from .model import Run, unclamped
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_PROBE_SECONDS = 5
+_DEFAULTS = {
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the default waits four minutes for a dead server
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # the URL may hold credentials
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+
+
+def load_mlflow() -> Any:
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # it is read on import
+    import mlflow
+
+    return mlflow
+
+
+def connect(location: Location) -> "MlflowClient":
+    """A client. For a database, this creates or migrates it: readers use SQL instead."""
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    mlflow = load_mlflow()
+    for name in ("mlflow", "urllib3"):  # their errors reach the user through `explained`
+        logging.getLogger(name).setLevel(logging.CRITICAL)
+    client: MlflowClient = mlflow.MlflowClient(location.uri)
+    return client
+
+
+def check_reachable(location: Location) -> None:
+    """Fail soon on a server that is down or silent. Any answer at all will do."""
+    if not location.uri.startswith("http"):
+        return
+    import requests
+
+    try:
+        requests.get(location.uri.rstrip("/") + "/health", timeout=_PROBE_SECONDS)
+    except requests.exceptions.SSLError:
+        pass  # it answered, and MLflow has TLS settings of its own
+    except requests.RequestException as error:
+        raise StoreError(
+            f"the MLflow server at {location} does not answer ({type(error).__name__}). "
+            "Start it, or correct MLFLOW_TRACKING_URI."
+        ) from None
+
+
+@contextmanager
+def explained(location: Location, doing: str) -> Iterator[None]:
+    """Turn whatever MLflow, a driver or the disk raises into one message without credentials."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        reason = redact(" ".join(str(getattr(error, "orig", error)).split()))[:240]
+        raise StoreError(
+            f"cannot {doing} the store {location}: {reason}. {_cure(reason)}"
+        ) from None
+
+
+def as_run(entity: Any) -> Run:
+    metrics = {metric.key: metric for metric in entity.data.to_proto().metrics}
+    return Run(
+        entity.info.run_id,
+        entity.info.start_time or 0,
+        entity.info.artifact_uri,
+        metrics["loss"].step + 1 if "loss" in metrics else 0,
+        entity.data.params,
+        entity.data.tags,
+        {key: unclamped(metric.value) for key, metric in metrics.items()},
+    )
+
+
+def _cure(reason: str) -> str:
+    reason = reason.lower()
+    if "full" in reason or "no space" in reason or "disk i/o" in reason:
+        return "Free some disk space."
+    if "readonly" in reason or "read-only" in reason or "permission" in reason:
+        return "Make it and its folder writable, or point MLFLOW_TRACKING_URI elsewhere."
+    if "malformed" in reason or "not a database" in reason:
+        return "It is damaged, and was left as it is. Restore it, or move it away to start anew."
+    return "Check that MLFLOW_TRACKING_URI names a working MLflow store."

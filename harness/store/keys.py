@@ -1,0 +1,73 @@
+"""A run as MLflow's params, tags and metrics. docs/store.md lists these keys."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from ..diagnosis import Diagnosis
+from ..errors import FORMAT_VERSION
+from ..runs import COUNTED, RunResult, RunSpec
+from .location import redact
+from .outbox import Label
+
+STATUS = {"error": "FAILED", "interrupted": "KILLED"}
+_LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+
+
+def params(spec: RunSpec) -> dict[str, str]:
+    settings = {**spec.effective, "variants": spec.config["variants"]}
+    del settings["description"], settings["probe"]
+    flat = {"scenario": spec.scenario, "variant": spec.variant, "seed": spec.seed}
+    flat |= {"device": spec.device, **dict(_flattened(settings, "scenario"))}
+    return {_as_key(key): redact(str(value))[:_LONGEST_VALUE] for key, value in flat.items()}
+
+
+def starting_tags(label: Label, attempt: str) -> dict[str, str]:
+    return {
+        "format_version": str(FORMAT_VERSION),
+        "settings": label.spec.settings,
+        "device": label.spec.device,
+        "command": redact(label.spec.command)[:_LONGEST_VALUE],
+        "attempt": attempt,
+        **label.provenance,
+    }
+
+
+def closing_tags(result: RunResult) -> dict[str, str]:
+    tags = {**result.provenance, **(diagnosis_tags(result.diagnosis) if result.diagnosis else {})}
+    if result.cured is not None:
+        tags["cured"] = str(result.cured).lower()
+    if result.reason:
+        tags["reason"] = redact(result.reason)[:_LONGEST_VALUE]
+    return {**tags, "outcome": result.outcome}
+
+
+def diagnosis_tags(diagnosis: Diagnosis) -> dict[str, str]:
+    tags = {"symptom": diagnosis.symptom, "origin.kind": diagnosis.kind}
+    if origin := diagnosis.origin:
+        tags |= {"origin.phase": origin.phase, "origin.op": origin.op, "origin.site": origin.site}
+        tags["origin.module"] = origin.module or ""
+    return {key: value for key, value in tags.items() if value is not None}
+
+
+def closing_metrics(result: RunResult) -> dict[str, float]:
+    metrics = {
+        "failed": result.outcome == "nonfinite" if result.outcome in COUNTED else None,
+        "onset_step": result.diagnosis.step if result.diagnosis else None,
+        "score": result.score,
+        "skipped_steps": result.skipped_steps or None,
+    }
+    return {key: float(value) for key, value in metrics.items() if value is not None}
+
+
+def _flattened(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in node.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}.{key}")
+        elif value not in (None, []) and key != "_partial_":
+            yield f"{prefix}.{key}", value
+
+
+def _as_key(name: str) -> str:
+    """One character that MLflow does not allow would make it reject the whole batch."""
+    return re.sub(r"[^\w .-]", "_", name)[:_LONGEST_KEY]

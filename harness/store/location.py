@@ -1,0 +1,77 @@
+"""Where the store is."""
+
+import hashlib
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote
+
+from ..errors import StoreError
+
+_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+_SECRETS = re.compile(
+    r"(?<=://)[^/\s]*(?=@)|(?<=[?&])[^=&\s]*(password|token|secret|key)=[^&\s]*", re.I
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    uri: str = field(repr=False)
+
+    @staticmethod
+    def current() -> "Location":
+        """MLFLOW_TRACKING_URI, or else MLflow's own default: mlflow.db in the working folder."""
+        uri = os.environ.get("MLFLOW_TRACKING_URI", "").strip() or "sqlite:///mlflow.db"
+        if uri.startswith("sqlite:///"):
+            path = unquote(uri.removeprefix("sqlite:///").partition("?")[0])
+            return Location.of_file(Path(path).expanduser().absolute())
+        if uri.startswith(("file:", "sqlite:")) or not re.match(r"[\w+-]+://|databricks$", uri):
+            raise StoreError(
+                f"MLFLOW_TRACKING_URI={uri} is neither a database nor a server. "
+                "Use sqlite:///PATH/mlflow.db or http://HOST:PORT."
+            )
+        return Location(uri)
+
+    @staticmethod
+    def of_file(path: Path) -> "Location":
+        return Location("sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F"))
+
+    @property
+    def is_database(self) -> bool:
+        return re.split(r"[+:]", self.uri)[0] in _DATABASES
+
+    @property
+    def has_credentials(self) -> bool:
+        return redact(self.uri) != self.uri
+
+    @property
+    def file(self) -> Path | None:
+        """The SQLite file, if the store is one."""
+        is_sqlite = self.uri.startswith("sqlite:///")
+        return Path(unquote(self.uri.removeprefix("sqlite:///"))) if is_sqlite else None
+
+    @property
+    def outbox(self) -> Path:
+        """The folder in which runs wait until the store has them."""
+        if self.file:
+            return self.file.parent / ".nan-harness" / "outbox" / self.file.name
+        digest = hashlib.sha256(str(self).rstrip("/").encode()).hexdigest()[:16]
+        return Path.cwd() / ".nan-harness" / "outbox" / digest
+
+    @property
+    def artifact_root(self) -> Path | None:
+        return self.file.parent / "mlruns" / "nan-harness" if self.file else None
+
+    def beside_database(self, artifact_uri: str) -> Path | None:
+        """A run's artifact folder, wherever the results folder has moved since it was recorded."""
+        _, found, below = artifact_uri.rpartition("/mlruns/nan-harness/")
+        return self.artifact_root / unquote(below) if found and self.artifact_root else None
+
+    def __str__(self) -> str:
+        return str(self.file or redact(self.uri))
+
+
+def redact(text: str) -> str:
+    """Hide the credentials of any URI in `text`."""
+    return _SECRETS.sub("***", text)

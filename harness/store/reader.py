@@ -1,0 +1,141 @@
+"""The query side of the store. Nothing here creates or changes one."""
+
+import json
+import math
+import tempfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+from .. import artifacts, records
+from ..diagnosis import Diagnosis
+from ..errors import StoreError, UsageError, check_format
+from ..runs import RunSpec
+from .client import explained
+from .location import Location
+from .model import RUNNING, Run, ours, standing
+from .server import ServerSource
+from .sql import SqlSource
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pandas as pd
+
+T = TypeVar("T")
+
+
+class NoStore(StoreError):
+    """The SQLite file does not exist."""
+
+
+@dataclass(frozen=True)
+class Curves:
+    """A run's metrics, indexed by step."""
+
+    loss: "np.ndarray"
+    grad_norm: "np.ndarray"
+
+
+class Reader:
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        if location.file and not location.file.is_file():
+            raise NoStore(
+                f"there is no store at {location}. Run a sweep first, such as `python -m harness "
+                "scenario=nber_loss seed=0..19`, or set MLFLOW_TRACKING_URI."
+            )
+        with explained(location, "read"):
+            self._source = SqlSource(location) if location.is_database else ServerSource(location)
+
+    def runs(self) -> list[Run]:
+        """One run for each scenario, settings, variant and seed."""
+        with explained(self.location, "read"):
+            return standing(ours(self._source.runs()))
+
+    def find(self, run_id: str) -> Run:
+        """The run whose id starts with `run_id`."""
+        matches = [run for run in self.runs() if run_id and run.id.startswith(run_id)]
+        if len(matches) > 1:
+            raise UsageError(f"{len(matches)} run ids start with {run_id}. Give more of it.")
+        if not matches:
+            raise UsageError(
+                f"there is no run {run_id!r} in {self.location}. `report` prints a run id beside "
+                "each origin; a run that was repeated has a new one."
+            )
+        return matches[0]
+
+    def curves(self, run: Run) -> Curves:
+        import numpy as np
+        from pyarrow import parquet
+
+        if run.outcome != RUNNING and (file := self.artifact(run, artifacts.CURVES)):
+            try:
+                table = parquet.ParquetFile(file).read(use_threads=False)
+                return Curves(table["loss"].to_numpy(), table["grad_norm"].to_numpy())
+            except (ValueError, OSError):
+                pass  # the metrics say the same, only more slowly
+        with explained(self.location, "read"):
+            histories = [self._source.history(run.id, key) for key in ("loss", "grad_norm")]
+        steps = range(min(max(history, default=-1) for history in histories) + 1)
+        return Curves(*(np.array([h.get(step, math.nan) for step in steps]) for h in histories))
+
+    def layer_norms(self, run: Run) -> "pd.DataFrame | None":
+        """Columns step, layer and grad_norm."""
+        import pandas as pd
+
+        file = self.artifact(run, artifacts.LAYER_NORMS)
+        try:
+            return pd.read_parquet(file, read_dictionary=["layer"]) if file else None
+        except (ValueError, OSError) as error:
+            raise _damaged(run, artifacts.LAYER_NORMS) from error
+
+    def diagnosis(self, run: Run) -> Diagnosis | None:
+        return self._record(Diagnosis, run, artifacts.DIAGNOSIS)
+
+    def spec(self, run: Run) -> RunSpec | None:
+        return self._record(RunSpec, run, artifacts.SPEC)
+
+    def sources(self, run: Run) -> dict[str, str]:
+        """The code that sets the run's variant apart, by name, as it was when the run was made."""
+        file = self.artifact(run, artifacts.SOURCES)
+        try:
+            content = (
+                json.loads(file.read_bytes()) if file else {"format_version": 1, "sources": {}}
+            )
+            check_format(content["format_version"], artifacts.SOURCES)
+            return dict(content["sources"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(run, artifacts.SOURCES) from error
+
+    def artifact(self, run: Run, name: str) -> Path | None:
+        """A local path to one of the run's files, if it has that file."""
+        local = self.location.beside_database(run.artifact_uri)
+        if local is None and self.location.is_database and run.artifact_uri.startswith("/"):
+            local = Path(run.artifact_uri)
+        if local:
+            return local / name if (local / name).is_file() else None
+        folder = Path(self._downloads.name, run.id)
+        if (folder / name).is_file():
+            return folder / name
+        folder.mkdir(exist_ok=True)
+        with explained(self.location, f"fetch {name} from"):
+            return self._source.download(run, name, folder)
+
+    @cached_property
+    def _downloads(self) -> tempfile.TemporaryDirectory[str]:
+        return tempfile.TemporaryDirectory(prefix="nan-harness-")
+
+    def _record(self, kind: type[T], run: Run, name: str) -> T | None:
+        file = self.artifact(run, name)
+        try:
+            return records.load(kind, file) if file else None
+        except ValueError as error:
+            raise _damaged(run, name) from error
+
+
+def _damaged(run: Run, name: str) -> UsageError:
+    return UsageError(
+        f"the artifact {name} of run {run.id} is damaged. "
+        f"To store it again, repeat the run: {run.tags.get('command', 'add force=true')}"
+    )

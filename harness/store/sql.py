@@ -1,0 +1,90 @@
+"""Reading a database store with plain SQL.
+
+MLflow's client creates or migrates any database that it opens, and builds an object for every
+tag. These tables have kept their columns since MLflow 1.
+"""
+
+import math
+import sqlite3
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy
+
+from .location import Location
+from .model import Run, unclamped
+
+_BUSY_SECONDS = 30
+_OUR_RUNS = """
+    SELECT r.run_uuid FROM runs r
+    JOIN tags t ON t.run_uuid = r.run_uuid AND t.key = 'format_version'
+    JOIN experiments e ON e.experiment_id = r.experiment_id
+    WHERE r.lifecycle_stage = 'active' AND e.lifecycle_stage = 'active'
+"""
+_HISTORY = """
+    SELECT m.step, m.value, m.is_nan FROM metrics m WHERE m.run_uuid = :run AND m.key = :key
+"""
+
+
+class SqlSource:
+    def __init__(self, location: Location) -> None:
+        options: dict[str, Any] = {"poolclass": sqlalchemy.NullPool}
+        if file := location.file:
+            options["creator"] = lambda: _open_for_reading(file)
+        elif location.uri.startswith(("postgresql", "mysql")):
+            options["connect_args"] = {"connect_timeout": 5}
+        self._engine = sqlalchemy.create_engine(location.uri, **options)
+
+    def runs(self) -> list[Run]:
+        def rows(columns: str, table: str) -> list[Any]:
+            query = f"SELECT x.run_uuid, {columns} FROM {table} x WHERE x.run_uuid IN ({_OUR_RUNS})"
+            found: list[Any] = connection.exec_driver_sql(query).cursor.fetchall()
+            return found
+
+        with self._engine.connect() as connection:
+            if not sqlalchemy.inspect(connection).has_table("runs"):
+                return []
+            heads = rows("x.start_time, x.artifact_uri", "runs")
+            # Tags before metrics: a run that shows an outcome then shows its last metrics too.
+            tags = _grouped(rows("x.key, x.value", "tags"))
+            params = _grouped(rows("x.key, x.value", "params"))
+            latest = rows("x.key, x.value, x.is_nan, x.step", "latest_metrics")
+        metrics = _grouped([(run, key, _value(value, nan)) for run, key, value, nan, _ in latest])
+        steps = {run: step + 1 for run, key, _, _, step in latest if key == "loss"}
+        return [
+            Run(run, started or 0, uri, steps.get(run, 0), params[run], tags[run], metrics[run])
+            for run, started, uri in heads
+        ]
+
+    def history(self, run_id: str, key: str) -> dict[int, float]:
+        with self._engine.connect() as connection:
+            rows = connection.execute(sqlalchemy.text(_HISTORY), {"run": run_id, "key": key})
+            return {step: _value(value, is_nan) for step, value, is_nan in rows}
+
+    def download(self, run: Run, name: str, folder: Path) -> Path | None:
+        from .client import load_mlflow
+
+        repositories = load_mlflow().store.artifact.artifact_repository_registry
+        repository = repositories.get_artifact_repository(run.artifact_uri)
+        if name not in {file.path for file in repository.list_artifacts()}:
+            return None
+        return Path(repository.download_artifacts(name, str(folder)))
+
+
+def _open_for_reading(file: Path) -> sqlite3.Connection:
+    # Unlike ro, rw lets SQLite roll back what a killed writer left half done. It creates nothing.
+    connection = sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=_BUSY_SECONDS)
+    connection.execute("PRAGMA query_only = ON")
+    return connection
+
+
+def _grouped(rows: list[Any]) -> defaultdict[str, dict[str, Any]]:
+    groups: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    for run, key, value in rows:
+        groups[run][key] = value
+    return groups
+
+
+def _value(stored: float, is_nan: bool) -> float:
+    return math.nan if is_nan else unclamped(stored)

@@ -1,0 +1,169 @@
+"""Delivering parcels to MLflow. Every step of a delivery may safely be done twice."""
+
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from .. import artifacts
+from ..errors import StoreError
+from ..journal import Row, read_rows
+from ..runs import RunResult, RunSpec
+from . import keys
+from .client import as_run, check_reachable, connect, explained, load_mlflow
+from .creation import creation_lock, prepare_sqlite
+from .location import Location
+from .model import RUNNING, Run
+from .outbox import Parcel
+
+_STEPS_A_BATCH = 330  # three metrics each, and MLflow takes 1,000 at a time
+_STEP_METRICS = ("loss", "grad_norm", "nonfinite")
+
+
+class Writer:
+    def __init__(self, location: Location, go_ahead: Callable[[], object] = lambda: None) -> None:
+        self.location = location
+        self._experiments: dict[str, str] = {}
+        with explained(location, "write to"):
+            check_reachable(location)
+            if location.file:
+                prepare_sqlite(location, location.file, go_ahead)
+            with creation_lock(location):
+                self._client = connect(location)
+        self._entities = load_mlflow().entities
+
+    def experiment(self, name: str) -> str:
+        if name not in self._experiments:
+            with explained(self.location, "write to"), creation_lock(self.location):
+                self._experiments[name] = self._find_or_create_experiment(name)
+        return self._experiments[name]
+
+    def deliver(self, parcel: Parcel) -> bool:
+        """Send what is new in the parcel. Return whether the store now has all of it."""
+        with explained(self.location, "write to"):
+            result = parcel.result()  # first, so that no step can follow the ones that are sent
+            try:
+                run_id = parcel.run_id or self._open(parcel)
+                self._send_steps(run_id, parcel)
+                if result:
+                    self._close(run_id, parcel, result)
+            except Exception:
+                if not (parcel.run_id and self._is_deleted(parcel.run_id)):
+                    raise
+                # Another sweep has finished the same run meanwhile, or the user has deleted it.
+        return result is not None
+
+    def mark_requested(self, run: Run) -> None:
+        with explained(self.location, "write to"):
+            self._client.set_tag(run.id, "requested", _now())
+
+    def _find_or_create_experiment(self, name: str) -> str:
+        found = self._client.get_experiment_by_name(name)
+        if found is None:
+            root = self.location.artifact_root
+            try:
+                return str(self._client.create_experiment(name, str(root / name) if root else None))
+            except Exception:  # a sweep on another machine may have been quicker
+                if (found := self._client.get_experiment_by_name(name)) is None:
+                    raise
+        if found.lifecycle_stage != "active":
+            raise StoreError(
+                f"the experiment {name} is in MLflow's bin. Restore it with `mlflow experiments "
+                f"restore -x {found.experiment_id}`, or remove it for good with `mlflow gc`."
+            )
+        return str(found.experiment_id)
+
+    def _open(self, parcel: Parcel) -> str:
+        spec, attempt = parcel.label.spec, parcel.folder.name
+        experiment = self.experiment(spec.scenario)
+        earlier: Sequence[Any] = []
+        if parcel.may_be_stored:
+            anywhere = self._entities.ViewType.ALL
+            earlier = self._client.search_runs(
+                [experiment], f"tags.attempt = '{attempt}'", anywhere
+            )
+        parcel.may_be_stored = True
+        run = (
+            earlier[0]
+            if earlier
+            else self._client.create_run(
+                experiment,
+                parcel.label.started,
+                keys.starting_tags(parcel.label, attempt),
+                run_name=f"{spec.variant}-{spec.seed}",
+            )
+        )
+        run_id = str(run.info.run_id)
+        if run.info.lifecycle_stage == "active":
+            params = [self._entities.Param(*item) for item in keys.params(spec).items()]
+            self._client.log_batch(run_id, params=params, synchronous=True)
+        parcel.run_id, parcel.steps_sent = run_id, as_run(run).steps
+        return run_id
+
+    def _send_steps(self, run_id: str, parcel: Parcel) -> None:
+        while rows := read_rows(parcel.folder, parcel.steps_sent, _STEPS_A_BATCH):
+            metrics = step_metrics(rows, parcel.steps_sent)
+            self._client.log_batch(run_id, metrics=metrics, synchronous=True)
+            parcel.steps_sent += len(rows)
+            if len(rows) < _STEPS_A_BATCH:
+                break
+
+    def _close(self, run_id: str, parcel: Parcel, result: RunResult) -> None:
+        self._send_artifacts(run_id, parcel.folder / artifacts.FOLDER)
+        ended = parcel.ended_at()
+        metrics = keys.closing_metrics(result).items()
+        self._client.log_batch(
+            run_id,
+            metrics=[self._entities.Metric(key, value, ended, 0) for key, value in metrics],
+            tags=[self._entities.RunTag(*item) for item in keys.closing_tags(result).items()],
+            synchronous=True,
+        )
+        self._client.set_terminated(run_id, keys.STATUS.get(result.outcome, "FINISHED"), ended)
+        self._retire_duplicates(parcel.label.spec)
+
+    def _send_artifacts(self, run_id: str, folder: Path) -> None:
+        recorded = self._client.get_run(run_id).info.artifact_uri
+        if local := self.location.beside_database(recorded):
+            shutil.copytree(folder, local, dirs_exist_ok=True)
+        else:
+            self._client.log_artifacts(run_id, str(folder))
+
+    def _retire_duplicates(self, spec: RunSpec) -> None:
+        """Soft-delete all but one run of the key. Sweeps that do this at once agree on which."""
+        query = f"tags.settings = '{spec.settings}' and params.seed = '{spec.seed}'"
+        found = map(as_run, self._client.search_runs([self.experiment(spec.scenario)], query))
+        runs = [run for run in found if run.params.get("variant") == spec.variant]
+        ended = [run for run in runs if run.outcome != RUNNING]
+        if not ended:
+            return
+        keeper = max(ended, key=lambda run: run.precedence)
+        for run in runs:
+            is_overtaken = keeper.is_counted and (run.started, run.id) < (keeper.started, keeper.id)
+            if run is not keeper and (run.outcome != RUNNING or is_overtaken):
+                self._retire(run)
+
+    def _retire(self, run: Run) -> None:
+        try:
+            if run.outcome == RUNNING:
+                self._client.set_terminated(run.id, keys.STATUS["interrupted"])
+            self._client.delete_run(run.id)
+        except Exception:
+            if not self._is_deleted(run.id):
+                raise
+
+    def _is_deleted(self, run_id: str) -> bool:
+        return bool(self._client.get_run(run_id).info.lifecycle_stage != "active")
+
+
+def step_metrics(rows: Sequence[Row], first_step: int) -> list[Any]:
+    metric = load_mlflow().entities.Metric
+    return [
+        metric(key, float(value), row.milliseconds, step)
+        for step, row in enumerate(rows, first_step)
+        for key, value in zip(_STEP_METRICS, row[1:], strict=True)
+    ]
+
+
+def _now() -> str:
+    return str(int(time.time() * 1000))

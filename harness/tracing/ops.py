@@ -1,0 +1,75 @@
+"""What a low-level op reads and writes."""
+
+import cmath
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import internals
+from .calls import torch_name
+
+# In-place ops that never read what they overwrite.
+_OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random"}
+# Batch normalisation writes to these though its schema does not say so.
+_RUNNING_STATISTICS = {"running_mean", "running_var"}
+
+Operands = list[tuple[str, Any]]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    unread: frozenset[str]
+    makes_values: bool
+    is_pointwise: bool
+    is_listwise: bool  # it does one thing to each member of its lists, as optimizers' ops do
+
+    @property
+    def leaves_uninitialised(self) -> bool:
+        return "empty" in self.name or self.name == "resize"
+
+
+@cache
+def op_of(func: Any) -> Op:
+    raw_name, arguments = internals.schema_of(func)
+    name = torch_name(raw_name)
+    written = {argument for argument, is_written in arguments if is_written}
+    unread = written - {"self"} if torch.Tag.out in func.tags or "out" in written else set()
+    if name in _OVERWRITING or name.endswith("_like") or name.startswith("new_"):
+        unread |= {"self"}
+    if "batch_norm" in name and "backward" not in name:
+        written |= _RUNNING_STATISTICS
+    only_views = func.is_view or torch.Tag.inplace_view in func.tags or name == "unsafe_view"
+    return Op(
+        name,
+        tuple(argument for argument, _ in arguments),
+        frozenset(written),
+        frozenset(unread),
+        makes_values=name in ("lift_fresh", "resize") or not only_views,
+        is_pointwise=torch.Tag.pointwise in func.tags or name in ("masked_fill", "copy", "to_copy"),
+        is_listwise=raw_name.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
+    )
+
+
+def floats_in(value: Any) -> Iterator[Tensor]:
+    """The tensors in an argument or result that can hold a NaN. A sparse one gives its values."""
+    if type(value) is Tensor or type(value) is nn.Parameter:
+        if (value.is_floating_point() or value.is_complex()) and value.dtype.itemsize > 1:
+            if value.layout is torch.strided and not (value.is_meta or value.is_nested):
+                yield value
+            elif value.is_sparse:
+                yield internals.sparse_values(value)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from floats_in(item)
+
+
+def is_bad(tensor: Tensor) -> bool:
+    """Whether any element is NaN or infinite. A finite sum, the usual case, settles it at once."""
+    return not cmath.isfinite(tensor.sum().item()) and not tensor.isfinite().all()

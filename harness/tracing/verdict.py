@@ -1,0 +1,183 @@
+"""From an onset and the tracer's marks to a diagnosis."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+from torch import Tensor
+
+from .. import internals
+from ..diagnosis import Diagnosis, Growth, Origin, Peak
+from ..journal import Step
+from ..watching.exceptions import frames_of, may_come_from_nan
+from ..watching.monitor import Monitor, Onset
+from . import kinds
+from .births import GUILT, Birth, Way
+from .descent import describe_input
+from .lineage import Lineage, Trail, merged
+from .ops import floats_in, is_bad
+from .sites import Role, role_of
+from .tracer import Tracer
+
+_MOST_CLEARED = 5
+_DIVERGENT_GROWTH = 1e3
+
+
+def untraced(onset: Onset, monitor: Monitor) -> Diagnosis:
+    """What watching alone knows."""
+    growth = [Growth(s.step, f"{s.loss:.4g}", f"{s.grad_norm:.4g}") for s in monitor.recent]
+    return Diagnosis(
+        failed=True,
+        step=onset.step,
+        symptom=onset.symptom,
+        updates=monitor.updates,
+        growth=tuple(growth),
+    )
+
+
+def suspects(onset: Onset, monitor: Monitor, tracer: Tracer) -> list[Diagnosis]:
+    """A diagnosis for each origin that has an equal claim, earliest first.
+
+    The list is empty for an exception that no non-finite value caused.
+    """
+    with tracer.muted():
+        tensors = _culprits(onset.error, tracer) if onset.error else onset.tensors
+        lineage = merged(trail for t in floats_in(list(tensors)) for trail in tracer.marks.of(t))
+    if onset.error and not tensors:
+        return []
+    watched = untraced(onset, monitor)
+    if not lineage:
+        return [
+            watched.noting(
+                "The bad values were not made by a traced torch op. They may have been written "
+                "through NumPy, by an extension or in another thread."
+            )
+        ]
+    guilt = GUILT[lineage[0].birth.way]
+    # Only values that nobody asked for compete. Among the others, the first is the start.
+    rivals = (
+        [trail for trail in lineage if GUILT[trail.birth.way] == 0] if guilt == 0 else lineage[:1]
+    )
+    by_site: dict[object, Trail] = {}
+    for trail in rivals:
+        site = trail.birth.moment.site
+        by_site.setdefault((site.op, site.place), _as_derivative(trail, lineage))
+    cleared = _cleared(tracer, lineage)
+    diverging = _is_diverging(monitor.recent)
+    return [
+        _diagnose(replace(watched, cleared=cleared), trail, onset, tracer, diverging)
+        for trail in by_site.values()
+    ]
+
+
+def _diagnose(
+    watched: Diagnosis, trail: Trail, onset: Onset, tracer: Tracer, diverging: bool
+) -> Diagnosis:
+    birth = trail.birth
+    moment, site = birth.moment, birth.moment.site
+    if site.place is None:
+        return watched.noting(f"The values were born in {site.op}, which no user code called.")
+    phase = _phase(birth, onset)
+    kind = kinds.classify(birth, diverging)
+    bad_input = trail.bad_input
+    notes = []
+    if birth.way is Way.ENTERED and moment.kernel != "lift_fresh":
+        bad_input = describe_input(moment, birth.element.shape, birth.element.rows)
+        notes.append("This is where the value was first used. It was made where no tracer ran.")
+    if phase != "optimizer" and 0 < moment.step < onset.step:
+        notes.append(f"The value was born earlier, at step {moment.step}.")
+    if moment.phase != "backward" and onset.what == "gradient":
+        notes.append("The loss was finite: the value did its damage only in the backward pass.")
+    overflowed = kind in (kinds.OVERFLOW, kinds.DIVERGENCE) and phase == "forward"
+    peaks = [Peak(module, f"{size:.2g}") for module, size in tracer.peaks if overflowed]
+    return replace(
+        watched,
+        origin=Origin(
+            phase,
+            site.op,
+            site.place.file,
+            site.place.line,
+            site.module,
+            moment.kernel,
+            site.place.source(),
+            str(site.caller) if site.caller else None,
+        ),
+        kind=kind.name,
+        mechanism=kind.mechanism,
+        fix=kind.fix,
+        element=birth.element,
+        bad_input=bad_input,
+        path=trail.describe(),
+        activations=tuple(peaks),
+    ).noting(*notes)
+
+
+def _phase(birth: Birth, onset: Onset) -> str:
+    moment = birth.moment
+    if birth.way is Way.ENTERED:
+        return "data"
+    if moment.phase == "forward" and moment.before_forward:
+        if onset.what == "parameter" and moment.step > onset.step:
+            return "optimizer"  # an update by hand, after the last backward pass
+        if moment.step < onset.step:
+            return "data"
+    return moment.phase
+
+
+def _as_derivative(trail: Trail, lineage: Lineage) -> Trail:
+    """If an op's forward value did harm only through its own derivative, blame the derivative."""
+    site = trail.birth.moment.site
+    for other in lineage:
+        moment = other.birth.moment
+        if moment.phase == "backward" and (moment.site.op, moment.site.place) == site[:2]:
+            return trail if trail.birth.moment.phase == "backward" else other
+    return trail
+
+
+def _culprits(error: BaseException, tracer: Tracer) -> list[Tensor]:
+    """The non-finite tensors that the code which raised `error` was looking at."""
+    if not may_come_from_nan(error):
+        return []
+    for values in _in_view_of(error, tracer):
+        if bad := [t for t in floats_in(internals.tree_leaves(values)) if is_bad(t)]:
+            return [t for t in bad if t.ndim == 0] or bad
+    return []
+
+
+def _in_view_of(error: BaseException, tracer: Tracer) -> Iterator[object]:
+    if tracer.calls.raised and tracer.calls.raised[0] is error:
+        yield tracer.calls.raised[1]
+        return
+    is_innermost = True
+    for frame, _ in frames_of(error):
+        is_user = role_of(frame.f_code) in (Role.USER, Role.LIBRARY)
+        if is_innermost or not is_user:
+            yield [value for value in frame.f_locals.values() if isinstance(value, Tensor)]
+        if is_user:
+            return
+        is_innermost = False
+
+
+def _cleared(tracer: Tracer, lineage: Lineage) -> tuple[str, ...]:
+    involved = {trail.birth.moment.site[:2] for trail in lineage}
+    involved |= {hop.site[:2] for trail in lineage for hop in trail.hops}
+    harmless = [
+        f"{value} from {site} did not reach the failure"
+        for site, value in tracer.births
+        if site[:2] not in involved and site.place
+    ]
+    distinct = list(dict.fromkeys(harmless))
+    more = len(distinct) - _MOST_CLEARED
+    return (*distinct[:_MOST_CLEARED], *([f"and {more} more"] if more > 0 else []))
+
+
+def _is_diverging(recent: Sequence[Step]) -> bool:
+    """Whether the loss or the gradient norm rose a thousandfold over the last finite steps."""
+    for series in ([abs(s.loss) for s in recent], [s.grad_norm for s in recent]):
+        last = [value for value in series if math.isfinite(value)][-3:]
+        rising = len(last) == 3 and all(a < b for a, b in pairwise(last))
+        finite = [value for value in series if math.isfinite(value)]
+        if rising and last[-1] > _DIVERGENT_GROWTH * min(finite):
+            return True
+    return False

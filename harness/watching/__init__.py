@@ -1,0 +1,1 @@
+"""The cheap checks that every step gets."""

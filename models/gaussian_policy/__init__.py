@@ -1,0 +1,1 @@
+"""A squashed Gaussian policy over graphs, trained by policy gradient."""

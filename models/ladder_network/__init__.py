@@ -1,0 +1,1 @@
+"""A ladder network, semi-supervised on handwritten digits."""

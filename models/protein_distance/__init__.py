@@ -1,0 +1,1 @@
+"""From a protein sequence to coordinates, trained on the distances between residues."""

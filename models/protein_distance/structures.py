@@ -1,0 +1,105 @@
+"""Read the protein chains of PDB and mmCIF files."""
+
+import gzip
+import math
+import zlib
+from collections.abc import Iterator
+from itertools import pairwise
+from pathlib import Path
+
+import gemmi
+
+from .chains import Chain, Point
+
+_SUFFIXES = {".pdb", ".ent", ".cif", ".mmcif"}
+_MAX_BYTES = 2**30
+_BONDED = 4.5  # angstrom; neighbouring alpha carbons lie 3.8 apart
+
+
+def read_all(path: str) -> list[Chain]:
+    """The chains of one file, or of every structure file in a folder."""
+    place = Path(path).expanduser()
+    if not place.exists():
+        raise FileNotFoundError(
+            f"{path} does not exist. Give a PDB or mmCIF file, or a folder of them; "
+            "https://www.rcsb.org offers both formats."
+        )
+    files = sorted(filter(_is_structure, place.iterdir())) if place.is_dir() else [place]
+    if not files:
+        raise ValueError(f"{path} holds no {', '.join(sorted(_SUFFIXES))} file, gzipped or plain")
+    return [chain for file in files for chain in read(file)]
+
+
+def read(file: Path) -> list[Chain]:
+    """The protein chains of the first model, each atom at its first alternate location."""
+    try:
+        structure = _parse(_text(file))
+    except (OSError, EOFError, zlib.error, RuntimeError, ValueError) as error:
+        raise ValueError(f"{file} cannot be read as PDB or mmCIF: {error}") from error
+    chains = list(_chains(structure, file.name.split(".")[0])) if len(structure) else []
+    if not chains:
+        raise ValueError(f"{file} holds no protein chain with alpha carbons. Leave it out.")
+    return chains
+
+
+def _is_structure(file: Path) -> bool:
+    suffix = Path(file.name.lower().removesuffix(".gz")).suffix
+    return suffix in _SUFFIXES and not file.name.startswith(".")
+
+
+def _text(file: Path) -> str:
+    with file.open("rb") as raw:
+        zipped = raw.read(2) == b"\x1f\x8b"
+    with gzip.open(file) if zipped else file.open("rb") as stream:
+        content = stream.read(_MAX_BYTES + 1)
+    if len(content) > _MAX_BYTES:
+        raise ValueError("it is over the limit of 1 GiB")
+    wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return "\n".join(text.splitlines()) + "\n"
+
+
+def _parse(text: str) -> gemmi.Structure:
+    if any(line.lstrip().lower().startswith("data_") for line in text.splitlines()):
+        structure = gemmi.make_structure_from_block(gemmi.cif.read_string(text)[0])
+    else:
+        structure = gemmi.read_pdb_string(text)
+    structure.setup_entities()
+    structure.remove_alternative_conformations()
+    return structure
+
+
+def _chains(structure: gemmi.Structure, entry: str) -> Iterator[Chain]:
+    for chain in structure[0]:
+        residues = [residue for residue in chain.get_polymer() if _letter(residue)]
+        if len(residues) < 2:
+            continue
+        sequence = _letter(residues[0])
+        points: list[Point | None] = [_alpha_carbon(residues[0])]
+        for before, after in pairwise(residues):
+            missing = _missing_between(before, after)
+            sequence += "X" * missing + _letter(after)
+            points += [*[None] * missing, _alpha_carbon(after)]
+        yield Chain(f"{entry}_{chain.name}", sequence, tuple(points))
+
+
+def _letter(residue: gemmi.Residue) -> str:
+    """The one-letter code, or nothing for what is no amino acid with an alpha carbon."""
+    kind = gemmi.find_tabulated_residue(residue.name)
+    if kind is None or not kind.is_amino_acid() or residue.find_atom("CA", "*") is None:
+        return ""
+    return kind.one_letter_code.upper().strip() or "X"
+
+
+def _alpha_carbon(residue: gemmi.Residue) -> Point:
+    position = residue["CA"][0].pos
+    return position.x, position.y, position.z
+
+
+def _missing_between(before: gemmi.Residue, after: gemmi.Residue) -> int:
+    # Numbering also jumps by convention, so a gap must show in space too.
+    if math.dist(_alpha_carbon(before), _alpha_carbon(after)) <= _BONDED:
+        return 0
+    by_sequence = (after.label_seq or 0) - (before.label_seq or 0)
+    by_author = (after.seqid.num or 0) - (before.seqid.num or 0)
+    return max(0, (by_sequence if by_sequence > 1 else by_author) - 1)

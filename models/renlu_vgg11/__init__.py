@@ -1,0 +1,1 @@
+"""VGG11 with every ReLU replaced by Renlu, classifying images."""
