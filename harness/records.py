@@ -27,10 +27,15 @@ def load(kind: type[T], path: Path) -> T:
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         check_format(content["format_version"], path.name)
-        record: T = _revive(kind, content)
+        record = revive(kind, content)
     except (KeyError, TypeError) as error:
         raise ValueError(f"a field is missing or malformed: {error}") from error
     return record
+
+
+def revive(kind: type[T], value: Any) -> T:
+    """Rebuild a record from its plain form. Fields that `kind` lacks are passed over."""
+    return _revive(kind, value)
 
 
 def _revive(kind: Any, value: Any) -> Any:
@@ -38,8 +43,8 @@ def _revive(kind: Any, value: Any) -> Any:
         return None
     if isinstance(kind, types.UnionType):
         return _revive(get_args(kind)[0], value)
-    if get_origin(kind) is tuple:
-        return tuple(_revive(get_args(kind)[0], item) for item in value)
+    if (container := get_origin(kind)) in (tuple, list):
+        return container(_revive(get_args(kind)[0], item) for item in value)
     if isinstance(kind, type) and is_dataclass(kind):
         hints = get_type_hints(kind)
         names = [field.name for field in fields(kind) if field.name in value]

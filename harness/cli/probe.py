@@ -5,7 +5,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from ..planning.catalog import Catalog
-from ..probing.model import Probe, Trace
+from ..probing.model import Probe
 
 
 def run(options: Namespace) -> int:
@@ -38,13 +38,5 @@ def _text(name: str, probe: Probe) -> str:
             case = trace.case
             lines += ["", case]
         lead = f"  {trace.variant:<{width}}{trace.precision}  "
-        lines.append(lead + f"\n{' ' * len(lead)}".join(_findings(trace)))
+        lines.append(lead + f"\n{' ' * len(lead)}".join(trace.findings))
     return "\n".join(lines)
-
-
-def _findings(trace: Trace) -> list[str]:
-    spans: dict[str, list[str]] = {}
-    for region in sorted(trace.regions, key=lambda region: region.problem, reverse=True):
-        spans.setdefault(f"{region.quantity} {region.problem}", []).append(region.span)
-    found = [f"{what} {', '.join(where)}" for what, where in spans.items()]
-    return found or [trace.unsupported or "finite and accurate"]

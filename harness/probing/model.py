@@ -31,6 +31,14 @@ class Trace:
     regions: list[Region]
     unsupported: str | None = None  # why torch cannot run it in this precision
 
+    @property
+    def findings(self) -> list[str]:
+        spans: dict[str, list[str]] = {}
+        for region in sorted(self.regions, key=lambda region: region.problem, reverse=True):
+            spans.setdefault(f"{region.quantity} {region.problem}", []).append(region.span)
+        found = [f"{what} {', '.join(where)}" for what, where in spans.items()]
+        return found or [self.unsupported or "finite and accurate"]
+
 
 @dataclass(frozen=True)
 class Probe:

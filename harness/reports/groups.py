@@ -7,6 +7,7 @@ from functools import cached_property
 
 from ..runs import NAIVE, SAFE
 from ..store.model import Run
+from .palette import Colours, colours
 
 _VARIANTS = "scenario.variants."
 
@@ -19,6 +20,7 @@ class Group:
     settings: str
     variants: dict[str, list[Run]]
     differences: dict[str, str]  # its values of the settings that vary within the scenario
+    colours: Colours
 
     @property
     def label(self) -> str:
@@ -30,6 +32,16 @@ class Group:
     @cached_property
     def requested(self) -> int:
         return max(run.requested for runs in self.variants.values() for run in runs)
+
+    def along(self, setting: str, groups: Iterable["Group"]) -> list["Group"]:
+        """The latest group at each value of `setting`, where all else is as in this one."""
+        others = {key: value for key, value in self.differences.items() if key != setting}
+        alike = [
+            group
+            for group in groups
+            if group.scenario == self.scenario and others.items() <= group.differences.items()
+        ]
+        return list({group.differences[setting]: group for group in [*alike, self]}.values())
 
     @property
     def usual_pairs(self) -> list[tuple[str, str]]:
@@ -47,8 +59,9 @@ def grouped(runs: Iterable[Run]) -> list[Group]:
     for scenario, pools in sorted(tree.items()):
         by_variant = {settings: _by_variant(members) for settings, members in pools.items()}
         varying = _varying(list(by_variant.values()))
+        palette = colours(name for members in pools.values() for name in _declared(members))
         own = [
-            Group(scenario, settings, variants, _values(variants, varying))
+            Group(scenario, settings, variants, _values(variants, varying), palette)
             for settings, variants in by_variant.items()
         ]
         groups += sorted(own, key=lambda group: group.requested)
@@ -57,6 +70,12 @@ def grouped(runs: Iterable[Run]) -> list[Group]:
 
 def variant_order(name: str) -> tuple[bool, bool, str]:
     return name != NAIVE, name == SAFE, name
+
+
+def _declared(runs: Sequence[Run]) -> set[str]:
+    """The variants that these runs had, and the others that their scenario declared."""
+    keys = (key.removeprefix(_VARIANTS) for key in runs[0].params if key.startswith(_VARIANTS))
+    return {run.variant for run in runs} | {key.partition(".")[0] for key in keys}
 
 
 def _by_variant(runs: Sequence[Run]) -> dict[str, list[Run]]:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+from ..store.model import Run
 from .comparison import percent
 from .summary import Summary
 
@@ -56,6 +57,12 @@ def as_csv(summaries: Sequence[Summary]) -> str:
         for summary in summaries
     ]
     return to_csv([field.name for field in fields(Summary)], rows)
+
+
+def runs_as_csv(runs: Sequence[Run]) -> str:
+    columns = ["scenario", "settings", "variant", "seed", "outcome", "onset_step", "score"]
+    columns += ["origin", "id"]
+    return to_csv(columns, ({name: getattr(run, name) for name in columns} for run in runs))
 
 
 def to_csv(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
