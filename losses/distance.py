@@ -41,9 +41,11 @@ def safe(points: Tensor) -> Tensor:
     offsets = wide.unsqueeze(-2) - wide.unsqueeze(-3)
     largest = offsets.detach().abs().amax(-1)
     coincide = largest == 0
-    unit = torch.where(coincide, 1.0, largest)  # squares in this unit neither overflow nor vanish
+    # Squares in this unit neither overflow nor vanish.
+    unit = largest.clamp(min=torch.finfo(wide.dtype).tiny)
     squared = (offsets / unit.unsqueeze(-1)).square().sum(-1)
-    return (largest * torch.where(coincide, 1.0, squared).sqrt()).to(points.dtype)
+    length = unit * torch.where(coincide, 1.0, squared).sqrt()
+    return torch.where(coincide, 0.0, length).to(points.dtype)
 
 
 def _squared(points: Tensor) -> Tensor:

@@ -31,7 +31,9 @@ def safe(u: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
 
 
 def _gaussian(u: Tensor, mean: Tensor, log_std: Tensor) -> Tensor:
-    z = (u - mean) * torch.exp(-log_std)
+    # The last factor is 1. It carries the gradient to log_std, which so cannot overflow on the way.
+    fixed = log_std.detach()
+    z = (u - mean) * torch.exp(-fixed) * torch.exp(fixed - log_std)
     return -(0.5 * z) * z - log_std - 0.5 * math.log(2 * math.pi)
 
 
