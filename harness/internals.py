@@ -35,6 +35,11 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def is_zero_tensor(tensor: Tensor) -> bool:
+    """Whether it is one of the zeros without memory that some derivatives give."""
+    return tensor._is_zerotensor()
+
+
 def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
 

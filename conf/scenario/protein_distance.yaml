@@ -8,9 +8,9 @@ task:
   layers: 3
   crop: 56
   batch_size: 4
-optimizer: {_target_: torch.optim.Adam, lr: 3.0e-3}
+optimizer: {_target_: torch.optim.Adam, lr: 1.0e-3}
 steps: 600
-min_score: 0.3
+min_score: 0.2
 
 variants:
   naive: {task: {distance: {_target_: harness.losses.distance.naive, _partial_: true}}}

@@ -11,7 +11,7 @@ task:
   root: data
   image_size: 32
   batch_size: 16
-optimizer: {_target_: torch.optim.SGD, lr: 3.0e-3, momentum: 0.9}
+optimizer: {_target_: torch.optim.SGD, lr: 5.0e-3, momentum: 0.9}
 steps: 200
 min_score: 0.5
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch.overrides import TorchFunctionMode
 
 _SPELLINGS = {
+    "lift_fresh": "from_numpy",  # the one way to make a tensor that no function mode sees
     **dict.fromkeys(["truediv", "rtruediv", "itruediv", "rdiv", "idiv", "true_divide"], "div"),
     **{prefix + op: op for op in ("add", "sub", "mul", "pow", "matmul") for prefix in "ri"},
 }

@@ -16,6 +16,8 @@ from .calls import torch_name
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random"}
 # Batch normalisation writes to these though its schema does not say so.
 _RUNNING_STATISTICS = {"running_mean", "running_var"}
+_PLAIN_TENSORS = {Tensor, nn.Parameter}
+_FLOATS = {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
 Operands = list[tuple[str, Any]]
 
@@ -51,7 +53,7 @@ def op_of(func: Any) -> Op:
         tuple(argument for argument, _ in arguments),
         frozenset(written),
         frozenset(unread),
-        makes_values=name in ("lift_fresh", "resize") or not only_views,
+        makes_values=name in ("from_numpy", "resize") or not only_views,
         is_pointwise=torch.Tag.pointwise in func.tags or name in ("masked_fill", "copy", "to_copy"),
         is_listwise=raw_name.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
     )
@@ -59,12 +61,11 @@ def op_of(func: Any) -> Op:
 
 def floats_in(value: Any) -> Iterator[Tensor]:
     """The tensors in an argument or result that can hold a NaN. A sparse one gives its values."""
-    if type(value) is Tensor or type(value) is nn.Parameter:
-        if (value.is_floating_point() or value.is_complex()) and value.dtype.itemsize > 1:
-            if value.layout is torch.strided and not (value.is_meta or value.is_nested):
-                yield value
-            elif value.is_sparse:
-                yield internals.sparse_values(value)
+    if type(value) in _PLAIN_TENSORS and value.dtype in _FLOATS:
+        if value.layout is not torch.strided:
+            yield from [internals.sparse_values(value)] if value.is_sparse else []
+        elif not (value.is_meta or value.is_nested or internals.is_zero_tensor(value)):
+            yield value
     elif isinstance(value, list | tuple):
         for item in value:
             yield from floats_in(item)

@@ -82,7 +82,7 @@ def _diagnose(
     kind = kinds.classify(birth, diverging)
     bad_input = trail.bad_input
     notes = []
-    if birth.way is Way.ENTERED and moment.kernel != "lift_fresh":
+    if birth.way is Way.ENTERED and moment.kernel != "from_numpy":
         bad_input = describe_input(moment, birth.element.shape, birth.element.rows)
         notes.append("This is where the value was first used. It was made where no tracer ran.")
     if phase != "optimizer" and 0 < moment.step < onset.step:

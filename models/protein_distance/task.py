@@ -10,7 +10,8 @@ from .crops import Residues
 
 Distance = Callable[[Tensor], Tensor]
 
-_HOLD_OUT_EVERY = 4
+_HOLD_OUT_EVERY = 3
+_REACH = 3.0  # of the input that tells a residue its place in the crop
 
 
 class Folding(nn.Module):
@@ -34,7 +35,8 @@ class Folding(nn.Module):
         self.training_chains = [c for i, c in enumerate(found, 1) if i % _HOLD_OUT_EVERY]
         self.held_out = found[_HOLD_OUT_EVERY - 1 :: _HOLD_OUT_EVERY] or found
         self.residue = nn.Embedding(crops.TOKENS, width)
-        self.position = nn.Embedding(crop, width)
+        nn.init.normal_(self.residue.weight, std=0.03)  # or it learns its few sequences by heart
+        self.position = nn.Linear(1, width)
         hidden = [(nn.Conv1d(width, width, 5, padding=2), nn.ReLU()) for _ in range(layers - 1)]
         self.convolutions = nn.Sequential(
             *(layer for pair in hidden for layer in pair), nn.Conv1d(width, 3, 5, padding=2)
@@ -47,16 +49,17 @@ class Folding(nn.Module):
         return self.error(*self._distances(batch)).mean()
 
     def score(self) -> float:
-        """The correlation of predicted with true distances in held-out chains. Chance is 0."""
+        """R² of the distances in held-out chains. The best constant scores 0."""
         device = self.position.weight.device
         tokens, points, known = (part.to(device) for part in crops.tiles(self.held_out, self.crop))
         predicted, target, mask = self._distances((tokens, points, known))
-        return float(torch.corrcoef(torch.stack([predicted[mask], target[mask]]))[0, 1])
+        return float(1 - (predicted - target)[mask].square().mean() / target[mask].var())
 
     def _distances(self, batch: Residues) -> tuple[Tensor, Tensor, Tensor]:
         """The predicted and the true distances, and the pairs that count."""
         tokens, points, known = batch
-        features = self.residue(tokens) + self.position.weight
+        along = torch.linspace(-_REACH, _REACH, self.crop, device=tokens.device).unsqueeze(-1)
+        features = self.residue(tokens) + self.position(along)
         placed = self.convolutions(features.mT).mT * (tokens != crops.PADDING).unsqueeze(-1)
         target = (points.unsqueeze(1) - points.unsqueeze(2)).norm(dim=-1)
         pairs = (known.unsqueeze(1) & known.unsqueeze(2)).triu(1)

@@ -1,0 +1,53 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, Cli
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["PYTHONPATH"] = str(ROOT)
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+
+
+@pytest.fixture(scope="session")
+def empty_database(tmp_path_factory):
+    """MLflow takes seconds to create one, so most tests start from a copy."""
+    from harness.store.location import Location
+    from harness.store.writer import Writer
+
+    file = tmp_path_factory.mktemp("template") / "mlflow.db"
+    Writer(Location.of_file(file))
+    return file
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """A working folder with the toy scenarios, and no store."""
+    place = tmp_path / "project"
+    shutil.copytree(Path(__file__).with_name("toy"), place, ignore=shutil.ignore_patterns("__py*"))
+    monkeypatch.chdir(place)
+    return place
+
+
+@pytest.fixture
+def project(folder, empty_database):
+    """The same with an empty store."""
+    shutil.copy(empty_database, folder)
+    return folder
+
+
+@pytest.fixture
+def cli(capfd):
+    return Cli(capfd)
+
+
+@pytest.fixture
+def forked_scripts(monkeypatch):
+    """Run scripts in forks of a process that has torch, which saves four seconds each time."""
+    from harness.scripts import driver
+    from tests.support import run_script_in_fork
+
+    monkeypatch.setattr(driver, "_run", run_script_in_fork)

@@ -1,0 +1,165 @@
+import json
+import re
+import subprocess
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from harness.scripts import driver
+from tests.support import HARNESS
+
+CASES = Path(__file__).with_name("cases")
+LOOP = """
+model = torch.nn.Linear(3, 1, bias=False)
+opt = torch.optim.SGD(model.parameters(), lr=0.01)
+for step in range({steps}):
+    opt.zero_grad()
+    model(torch.randn(4, 3) * {keep}).square().sum().sqrt().backward()
+    opt.step()
+"""
+
+
+def truth_of(script):
+    for number, line in enumerate(script.read_text().splitlines(), 1):
+        if label := re.search(r"# origin: (\w+) (\S+), step (\d+)", line):
+            return int(label[3]), label[1], label[2], script.name, number
+    return None
+
+
+def found_in(diagnosis):
+    if not diagnosis["failed"]:
+        return None
+    origin = diagnosis["origin"] or {}
+    return diagnosis["step"], *(origin.get(key) for key in ("phase", "op", "file", "line"))
+
+
+def write(folder, text, keep=None, steps=400):
+    loop = LOOP.format(keep=keep, steps=steps) if keep else ""
+    script = folder / "train.py"
+    script.write_text("import torch\n" + textwrap.dedent(text) + loop)
+    return script
+
+
+@pytest.mark.parametrize("script", sorted(CASES.glob("*/*.py")), ids=lambda path: path.stem)
+def test_names_the_origin(cli, forked_scripts, script):
+    assert found_in(cli.diagnose("explain", script)) == truth_of(script)
+
+
+@pytest.mark.parametrize("script", sorted(CASES.glob("frameworks/*.py")), ids=lambda p: p.stem)
+def test_a_healthy_framework_script_stays_quiet_even_traced(cli, forked_scripts, script):
+    assert not cli.diagnose("explain", "--trace-all", script, "--healthy")["failed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "phrases"),
+    [
+        ("reported/sgd_divergence", ["[divergence]", "step 6: loss"]),
+        ("reported/csv_missing_value", ["[bad data]", "shape [8, 2]", "rows [5]", "at [93, 1]"]),
+        ("reported/distill_empty_response", ["[0/0]", "harmless: -inf from masked_fill"]),
+        ("reported/adam_fp16_eps", ["[epsilon underflow]", "float16"]),
+        ("reported/normalize_zero_fp16", ["[epsilon underflow]"]),
+        ("reported/checkpointed_decay", ["[masked branch]", "in module mixer"]),
+        ("reported/mha_left_padding", ["[fully masked row]", "in module attention"]),
+        ("reported/all_targets_ignored", ["[empty reduction]"]),
+        ("reported/acos_saturated_cosine", ["[edge of domain]", "forward input = "]),
+        ("reported/vae_logvar_overflow", ["[overflow]", "variance = logvar.exp()", "path: sqrt"]),
+        ("own/accumulation", ["step 9 (after 2 optimizer updates)"]),
+        ("own/harmless_log_beside_an_overflow", ["Confirmed by experiment", "from log at"]),
+        ("own/compiled", ["torch.compile was switched off"]),
+        ("own/scaler_hides_a_fault", ["[root at 0]", "skipped 16 steps"]),
+    ],
+)
+def test_says_why(cli, forked_scripts, name, phrases):
+    said = " ".join(cli("explain", CASES / f"{name}.py").out.split())
+    assert [phrase for phrase in phrases if phrase not in said] == []
+
+
+def test_runs_a_script_as_python_would_and_stops_it(tmp_path):
+    (tmp_path / "code").mkdir()
+    (tmp_path / "code" / "sibling.py").write_text("NAME = 'sibling'")
+    prelude = """
+        import sys, sibling, __main__
+        print(__name__, sibling.NAME, __main__.__file__ == __file__, sys.argv, flush=True)
+    """
+    script = write(tmp_path / "code", prelude, keep="(step != 3)")
+    script.write_text(script.read_text() + "print('the end')")
+    command = [*HARNESS, "explain", "--json", "out.json", "code/train.py", "--json", "a b", "$HOME"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert (
+        done.stdout.count("__main__ sibling True ['code/train.py', '--json', 'a b', '$HOME']") == 1
+    )
+    assert "the end" not in done.stdout
+    assert json.loads((tmp_path / "out.json").read_text())["origin"]["op"] == "sqrt"
+
+
+@pytest.mark.parametrize(
+    ("prelude", "draw"),
+    [
+        ("", "torch.rand(())"),
+        ("import numpy; rng = numpy.random.default_rng()", "rng.random()"),
+        ("import random; rng = random.Random()", "rng.random()"),
+        ("import time; torch.manual_seed(time.time_ns())", "torch.rand(())"),
+    ],
+)
+def test_a_script_without_a_fixed_seed_repeats(cli, forked_scripts, tmp_path, prelude, draw):
+    script = write(tmp_path, prelude, keep=f"({draw} > 0.05)", steps=2000)
+    diagnosis = cli.diagnose("explain", script)
+    assert diagnosis["origin"]["op"] == "sqrt"
+    assert not any("repeat" in note for note in diagnosis["notes"])
+
+
+def test_a_long_run_is_traced_only_near_its_failure(cli, forked_scripts, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "_TRACED_MILLISECONDS", -1)
+    prelude = f"""
+        def keep(step):
+            if torch._C._len_torch_dispatch_stack():
+                print(step, file=open({str(tmp_path / "traced")!r}, "a"))
+            return step != 300
+    """
+    diagnosis = cli.diagnose("explain", write(tmp_path, prelude, keep="keep(step)"))
+    assert (diagnosis["step"], diagnosis["origin"]["op"]) == (300, "sqrt")
+    assert (tmp_path / "traced").read_text().split() == ["0", "298", "299", "300"]
+
+
+def test_a_run_that_does_not_repeat_says_so_and_trace_all_finds_it(cli, forked_scripts, tmp_path):
+    marker = tmp_path / "ran"
+    prelude = (
+        f"import pathlib; m = pathlib.Path({str(marker)!r}); first = not m.exists(); m.touch()"
+    )
+    script = write(tmp_path, prelude, keep="(step != 3 or not first)", steps=8)
+    diagnosis = cli.diagnose("explain", script)
+    assert (diagnosis["step"], diagnosis["origin"]) == (3, None)
+    assert "--trace-all" in diagnosis["notes"][0]
+    marker.unlink()
+    assert cli.diagnose("explain", "--trace-all", script)["origin"]["op"] == "sqrt"
+
+
+def test_a_missing_script(cli):
+    cli("explain", "nowhere.py").refused("there is no script nowhere.py")
+
+
+def test_a_script_that_never_trains(cli, forked_scripts, tmp_path):
+    cli("explain", write(tmp_path, "print(torch.ones(1))")).refused("never called backward()")
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("{}['key']", "KeyError: 'key'"),
+        ("torch.linalg.cholesky(-torch.eye(2))", "positive-definite"),
+        ("torch.full((2,), torch.nan) @ torch.ones(3)", "RuntimeError"),
+    ],
+)
+def test_another_crash_shows_its_traceback(cli, forked_scripts, tmp_path, line, message):
+    done = cli("explain", write(tmp_path, line))
+    assert done.status == 2
+    assert 'train.py", line 2' in done.err
+    assert message in done.err.splitlines()[-1]
+    assert "harness/scripts" not in done.err
+
+
+def test_json_never_overwrites_a_script(cli, tmp_path):
+    script = write(tmp_path, "")
+    cli("explain", "--json", script, script).refused("will not overwrite")

@@ -1,0 +1,163 @@
+"""Helpers that several test files share."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness import records
+from harness.cli.main import main
+from harness.launching.workers import call_apart
+from harness.scripts.protocol import Answer
+from harness.store.location import Location
+from harness.store.model import Run
+from harness.store.reader import Reader
+
+ROOT = Path(__file__).parents[1]
+HARNESS = [sys.executable, "-m", "harness"]
+
+
+@dataclass(frozen=True)
+class Done:
+    status: int
+    out: str
+    err: str
+
+    def refused(self, *phrases):
+        """Assert one clear message and status 2."""
+        assert self.status == 2, self.out + self.err
+        assert "Traceback" not in self.err
+        assert self.err.count("error: ") == 1
+        for phrase in phrases:
+            assert phrase in self.err
+
+
+class Cli:
+    """The command line, in this process. Its workers are real ones."""
+
+    def __init__(self, capfd):
+        self._capfd = capfd
+
+    def __call__(self, *words):
+        self._capfd.readouterr()
+        handler, path = signal.getsignal(signal.SIGTERM), list(sys.path)
+        try:
+            status = main([str(word) for word in words])
+        finally:
+            signal.signal(signal.SIGTERM, handler)
+            sys.path[:] = path
+        return Done(status, *self._capfd.readouterr())
+
+    def ok(self, *words):
+        done = self(*words)
+        assert done.status == 0, done.out + done.err
+        return done
+
+    def report(self, *words):
+        return {row["variant"]: row for row in json.loads(self.ok("report", "--json", *words).out)}
+
+    def diagnose(self, command, *words):
+        with tempfile.TemporaryDirectory() as scratch:
+            file = Path(scratch, "diagnosis.json")
+            done = self(command, "--json", file, *words)
+            assert file.exists(), done.err
+            diagnosis = json.loads(file.read_text())
+        assert done.status == int(diagnosis["failed"])
+        return diagnosis
+
+
+def stored():
+    return Reader(Location.current()).runs()
+
+
+def losses():
+    """Every stored run's losses as exact text, by variant and seed."""
+    reader = Reader(Location.current())
+    return {(r.variant, r.seed): repr(reader.curves(r).loss.tolist()) for r in reader.runs()}
+
+
+def mlflow_client():
+    from mlflow import MlflowClient
+
+    return MlflowClient(Location.current().uri)
+
+
+def mlflow_runs(name="toy", view=1):
+    """The active runs as MLflow's own client sees them; with view 2, the deleted ones."""
+    client = mlflow_client()
+    return client.search_runs([client.get_experiment_by_name(name).experiment_id], "", view)
+
+
+def fake_run(
+    variant="naive", seed=0, outcome="healthy", *, started=0, params=(), tags=(), **metrics
+):
+    return Run(
+        f"{variant}-{seed}-{started}",
+        started,
+        "",
+        metrics.get("onset_step", 99) + 1,
+        {"scenario": "toy", "variant": variant, "seed": str(seed), **dict(params)},
+        {"settings": "abc", "format_version": "1", "outcome": outcome, **dict(tags)},
+        metrics,
+    )
+
+
+def wait_until(condition, seconds=120):
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, "the wait ran out"
+        time.sleep(0.05)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(command, **options):
+    """A process in a group of its own, all of which is killed at the end."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options}
+    with subprocess.Popen([str(word) for word in command], start_new_session=True, **options) as p:
+        try:
+            yield p
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(p.pid, signal.SIGKILL)
+
+
+def run_script_in_fork(request, environment, quiet):
+    from concurrent.futures.process import BrokenProcessPool
+
+    from harness.errors import UsageError
+
+    with tempfile.TemporaryDirectory() as scratch:
+        question, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
+        records.save(request, question)
+        with suppress(UsageError, BrokenProcessPool):  # the script's process may exit outright
+            call_apart(_script_main, question, answer)
+        return records.load(Answer, answer)
+
+
+def _script_main(question, answer):
+    import multiprocessing
+
+    from harness.scripts.child import main
+
+    multiprocessing.process._parent_process = None  # as in a process of its own
+    multiprocessing.current_process().name = "MainProcess"
+    sys.argv[1:] = [str(question), str(answer)]
+    main()
