@@ -19,7 +19,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed  ## Measure the overheads, each as a ratio within one run
+bench: .venv/installed-dev  ## Measure the overheads, each as a ratio within one run
 	$(BIN)/python -m benchmarks $(ONLY)
 
 install: .venv/installed

@@ -10,7 +10,7 @@ import pandas as pd
 
 from harness.probing.model import Probe, Trace
 from harness.reports.axis import LogAxis
-from harness.reports.charts import by_variant, log_y
+from harness.reports.charts import HEIGHT, by_variant, log_y
 from harness.reports.palette import Colours
 from harness.reports.summary import Summary
 from harness.store.model import Run
@@ -90,7 +90,7 @@ def scores_chart(runs: Sequence[Run], colours: Colours, min_score: float | None)
     if min_score is not None:
         bar = base.transform_aggregate(n="count()").transform_calculate(score=repr(min_score))
         layers.append(bar.mark_rule(strokeDash=[4, 4], color="#888"))
-    return alt.layer(*layers, data=pd.DataFrame(rows)).properties(height=280)
+    return alt.layer(*layers, data=pd.DataFrame(rows)).properties(height=HEIGHT)
 
 
 def rates_chart(rows: Sequence[Summary], setting: str, colours: Colours) -> Any:
@@ -126,7 +126,7 @@ def rates_chart(rows: Sequence[Summary], setting: str, colours: Colours) -> Any:
     )
     intervals = base.mark_rule(strokeWidth=2).encode(y=alt.Y("low:Q", **y), y2="high:Q")
     points = base.mark_circle(size=110, opacity=1).encode(y=alt.Y("rate:Q", **y))
-    return alt.layer(intervals, points, data=frame).properties(height=280)
+    return alt.layer(intervals, points, data=frame).properties(height=HEIGHT)
 
 
 def heat_map(norms: pd.DataFrame) -> Any:

@@ -19,7 +19,7 @@ _LAYOUT = "<style>.stMainBlockContainer { padding-top: 3.2rem; max-width: 88rem;
 
 def main() -> None:
     st.set_page_config(page_title="nan-harness", layout="wide")
-    st.html(_LAYOUT + parts().style())
+    st.html(_LAYOUT + str(parts().style()))
     store = _live_store(Location.current().uri)
     if "version" not in st.session_state:
         store.refresh()

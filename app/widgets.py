@@ -5,6 +5,7 @@ from typing import Any
 
 import streamlit as st
 
+from harness.reports.html import parts
 from harness.reports.tables import to_csv
 
 
@@ -16,10 +17,7 @@ def chart(drawn: Any, **options: Any) -> None:
 
 
 def section(title: str, note: str = "") -> None:
-    """Both are Markdown, so they must never hold users' text."""
-    st.markdown(f"#### {title}")
-    if note:
-        st.caption(note)
+    st.html(parts().statement(title, [note]))
 
 
 def download(name: str, content: Callable[[], str], label: str = "Download CSV") -> None:

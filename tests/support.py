@@ -15,6 +15,9 @@ from pathlib import Path
 from harness import records
 from harness.cli.main import main
 from harness.launching.workers import call_apart
+from harness.planning.catalog import Catalog
+from harness.planning.composing import hydra_session
+from harness.planning.plan import plan
 from harness.scripts.protocol import Answer
 from harness.store.location import Location
 from harness.store.model import Run
@@ -71,6 +74,12 @@ class Cli:
             diagnosis = json.loads(file.read_text())
         assert done.status == int(diagnosis["failed"])
         return diagnosis
+
+
+def planned(*words, config_dir=None, device="cpu"):
+    catalog = Catalog.discover(config_dir)
+    with hydra_session(catalog):
+        return [job.spec for job in plan(words, catalog, lambda _: device).jobs]
 
 
 def stored():

@@ -70,7 +70,7 @@ def _show_charts(
     with right:
         widgets.section("Gradient norms", f"A line for {which}; a cross marks its onset.")
         widgets.chart(shared.curves_chart(drawn, contents.curves, "grad_norm", colours))
-        widgets.section("Scores", "Of the runs that stayed finite. Below the dashes, they stalled.")
+        widgets.section("Scores", "Of the runs that stayed finite. The dashes mark min_score.")
         bar = runs[-1].params.get("scenario.min_score")
         widgets.chart(charts.scores_chart(runs, colours, float(bar) if bar else None))
 
@@ -110,4 +110,4 @@ def _show_sources(contents: Contents, group: Group, variants: Sequence[str]) -> 
         ]
         column.html(parts().statement(run.variant, own))
         for source in contents.reader.sources(run).values() if run.is_counted else ():
-            column.code(source, language="python", wrap_lines=True)
+            column.code(source, language="python")

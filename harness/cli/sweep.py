@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TYPE_CHECKING
 
+from ..errors import StoreError
 from ..planning.catalog import Catalog
 from ..runs import RunSpec
 from ..store.location import Location
@@ -114,8 +115,11 @@ def _check_and_open(specs: Sequence[RunSpec], location: Location) -> "Writer":
     for spec in distinct:
         writer.experiment(spec.scenario)
     for parcel in abandoned(location.outbox):
-        writer.deliver(parcel)
-        parcel.discard()
+        try:
+            writer.deliver(parcel)
+            parcel.discard()
+        except StoreError as error:  # one run that the store refuses must not block all others
+            say(f"warning: an earlier run still waits in {parcel.folder}: {error}")
     return writer
 
 

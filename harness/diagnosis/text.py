@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from .model import Diagnosis, Element, Origin
 
 _WIDTH = 100
-_LABEL = 13
+_LABEL = 14
 
 
 def render(diagnosis: Diagnosis) -> str:
@@ -52,7 +52,7 @@ def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
         f"step {row.step}: loss {row.loss}, gradient norm {row.grad_norm}"
         for row in diagnosis.growth
     ]
-    peaks = " -> ".join(f"{peak.module} {peak.magnitude}" for peak in diagnosis.activations)
+    peaks = [f"up to {peak.magnitude} out of {peak.module}" for peak in diagnosis.activations]
     element = diagnosis.element
     parts: list[tuple[str, Sequence[str | None]]] = [
         ("symptom", [diagnosis.symptom]),
@@ -62,7 +62,7 @@ def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
         ("why", [diagnosis.mechanism]),
         ("fix", [diagnosis.fix]),
         ("path", diagnosis.path),
-        ("activations", [peaks]),
+        ("activations", peaks),
         ("growth", growth),
         ("harmless", diagnosis.cleared),
         ("note", diagnosis.notes),

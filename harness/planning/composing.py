@@ -66,9 +66,9 @@ def resolve(config: DictConfig, file: Path, seed: int) -> Config:
 
 def _typed(changes: Config) -> Config:
     """A variant's own keys, checked and converted as the scenario's are."""
-    plain = {key: value for key, value in changes.items() if not isinstance(value, dict | list)}
-    checked = OmegaConf.merge(OmegaConf.structured(schema.Scenario), plain)
-    return {**changes, **{key: checked[key] for key in plain}}  # type: ignore[index]
+    merged = OmegaConf.merge(OmegaConf.structured(schema.Scenario), OmegaConf.create(changes))
+    checked: Any = OmegaConf.to_container(merged)
+    return {key: checked[key] for key in changes}
 
 
 def _explain(error: Exception, file: Path, overrides: Sequence[str]) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..errors import unknown
 from ..runs import Config
 
 PRECISIONS = ("fp32", "bf16", "fp16")
@@ -48,6 +49,9 @@ _TASK_ONLY = ("task", "optimizer", "steps", "scheduler", "clip_grad_norm", "prec
 
 
 def sweep_problems(sweep: Any) -> Iterator[str]:
+    # Hydra's `+` adds keys past the schema.
+    for keys, known in [(sweep, [*asdict(Sweep()), "hydra"]), (sweep.scenario, [*DEFAULTS])]:
+        yield from (unknown("key", key, known).rstrip(".") for key in keys if key not in known)
     if sweep.device not in DEVICES:
         yield (
             f"device must be one of {', '.join(DEVICES)}, not {sweep.device!r}. "

@@ -15,6 +15,7 @@ from .groups import Group
 from .palette import Colours
 from .summary import survival
 
+HEIGHT = 360
 MOST_CURVES = 200  # of one variant
 
 _POINTS_A_CHART = 10_000
@@ -74,7 +75,7 @@ def survival_chart(group: Group, variants: Sequence[str], colours: Colours) -> A
         order="index:Q",
         tooltip=["variant:N", "step:Q", alt.Tooltip("share:Q", format=".0%")],
     )
-    return alt.layer(band, line, data=frame).properties(height=280)
+    return alt.layer(band, line, data=frame).properties(height=HEIGHT)
 
 
 def curves_chart(
@@ -114,7 +115,7 @@ def curves_chart(
     dots = base.mark_circle(size=18).transform_filter("datum.mark === 'off scale'")
     crosses = base.mark_point(shape="cross", angle=45, size=90, filled=True, opacity=1)
     crosses = crosses.transform_filter("datum.mark === 'onset'")
-    return alt.layer(lines, dots, crosses, data=frame).properties(height=300)
+    return alt.layer(lines, dots, crosses, data=frame).properties(height=HEIGHT)
 
 
 def drawn_runs(group: Group, variants: Sequence[str]) -> list[Run]:

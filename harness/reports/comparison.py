@@ -40,7 +40,7 @@ class Comparison:
             [(self.first_failed, self.first), (self.second_failed, self.second)]
         )
         return (
-            f"{better} fails less often than {worse}: on {fewer} against {more} of the same "
+            f"{better} fails less often than {worse}: {fewer} against {more} failures on the same "
             f"{self.pairs} seeds ({test})."
         )
 

@@ -29,6 +29,8 @@ class Courier:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._closing.set()
         self._thread.join(_HASTY_SECONDS if kind is KeyboardInterrupt else None)
+        for parcel in [] if self._thread.is_alive() else self._parcels:
+            parcel.release()
         if self._parcels and self.trouble and kind is None:
             raise StoreError(
                 f"{self.trouble} {len(self._parcels)} runs wait in {self._writer.location.outbox}. "

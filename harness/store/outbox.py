@@ -67,6 +67,10 @@ class Parcel:
     def discard(self) -> None:
         (self.folder / _LABEL).unlink()
         shutil.rmtree(self.folder, ignore_errors=True)
+        self.release()
+
+    def release(self) -> None:
+        """Leave it to the next sweep."""
         self._lock.release()
 
 

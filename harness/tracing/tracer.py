@@ -22,7 +22,7 @@ from .sites import Site, locate
 
 _SITE = "nan-harness site"  # the key of a backward node's forward call, in its metadata
 _HEALED_INFINITY = 1e4  # fits float16, and still works as a mask
-_MOST_PEAKS = 24
+_MOST_PEAKS = 256
 
 
 class Tracer(internals.DispatchMode):

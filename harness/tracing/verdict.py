@@ -1,7 +1,7 @@
 """From an onset and the tracer's marks to a diagnosis."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -21,6 +21,7 @@ from .sites import Role, role_of
 from .tracer import Tracer
 
 _MOST_CLEARED = 5
+_MOST_PEAKS = 10
 _DIVERGENT_GROWTH = 1e3
 
 
@@ -90,7 +91,6 @@ def _diagnose(
     if moment.phase != "backward" and onset.what == "gradient":
         notes.append("The loss was finite: the value did its damage only in the backward pass.")
     overflowed = kind in (kinds.OVERFLOW, kinds.DIVERGENCE) and phase == "forward"
-    peaks = [Peak(module, f"{size:.2g}") for module, size in tracer.peaks if overflowed]
     return replace(
         watched,
         origin=Origin(
@@ -109,8 +109,17 @@ def _diagnose(
         element=birth.element,
         bad_input=bad_input,
         path=trail.describe(),
-        activations=tuple(peaks),
+        activations=_rises(tracer.peaks) if overflowed else (),
     ).noting(*notes)
+
+
+def _rises(peaks: Iterable[tuple[str, float]]) -> tuple[Peak, ...]:
+    """The modules at which the activations grew tenfold again."""
+    rises: list[tuple[str, float]] = []
+    for module, size in peaks:
+        if not rises or not size < 10 * rises[-1][1]:
+            rises.append((module, size))
+    return tuple(Peak(module, f"{size:.3g}") for module, size in rises[-_MOST_PEAKS:])
 
 
 def _phase(birth: Birth, onset: Onset) -> str:

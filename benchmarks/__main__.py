@@ -1,0 +1,44 @@
+"""Print the hardware and a table of ratios. Arguments choose among the benchmarks."""
+
+import platform
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+from harness.launching.devices import usable_cores
+
+from . import scale, scripts, steps, store, sweeps
+
+BENCHMARKS = {
+    "watching": steps.watching,
+    "diagnosing": steps.diagnosing,
+    "explain": scripts.explain,
+    "startup": scripts.startup,
+    "sweep": sweeps.against_plain_script,
+    "workers": sweeps.two_workers,
+    "store": store.reading,
+    "scale": scale.tenfold,
+}
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return named[1] if named else platform.machine()
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"unknown benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}")
+    print(f"{processor()}, {usable_cores()} cores, on the CPU")
+    print(f"Python {platform.python_version()}, torch {torch.__version__}\n")
+    print("| What | Against | Measured | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    for name in names or BENCHMARKS:
+        for ratio in BENCHMARKS[name]():
+            print(ratio, flush=True)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,39 @@
+"""The cost of `explain`, and of starting up."""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+
+from .measuring import HARNESS, PROJECT, Ratio, in_turns, run, timed_run
+
+
+def explain() -> Iterator[Ratio]:
+    for what, options, arguments, target in [
+        ("A healthy step under `explain`", [], ["2000", "perceptron"], 1.3),
+        ("A perceptron's step under `--trace-all`", ["--trace-all"], ["500", "perceptron"], 8),
+        ("A conv net's step under `--trace-all`", ["--trace-all"], ["50", "convolutional"], 2),
+    ]:
+        script = [str(PROJECT / "train.py"), *arguments]
+        ours, theirs = in_turns(
+            3,
+            partial(_step_milliseconds, *HARNESS, "explain", *options, *script),
+            partial(_step_milliseconds, sys.executable, *script),
+        )
+        yield Ratio(what, "the script alone", ours, theirs, target, unit="ms")
+
+
+def startup() -> Iterator[Ratio]:
+    commands = {
+        "--help": 0,
+        "list": 0,
+        "scenario=nber_los": 2,
+        "scenario=nber_loss variant=save": 2,
+    }
+    measures = [partial(timed_run, *HARNESS, *c.split(), status=s) for c, s in commands.items()]
+    torch, *ours = in_turns(5, partial(timed_run, sys.executable, "-c", "import torch"), *measures)
+    for command, taken in zip(commands, ours, strict=True):
+        yield Ratio(f"`{command}`", "importing torch", taken, torch, 0.5)
+
+
+def _step_milliseconds(*command: str) -> float:
+    return 1000 * float(run(*command).split()[0])

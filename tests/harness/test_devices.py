@@ -1,0 +1,78 @@
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from harness.launching import devices, launcher
+from harness.launching.workers import Worker
+from tests.support import losses, stored
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize(
+    ("visible", "count", "workers", "runs_per_gpu", "expected"),
+    [
+        (None, 2, None, 1, ["0", "1"]),
+        ("3, 1", 2, None, 2, ["3", "1", "3", "1"]),
+        ("GPU-a,GPU-b,-1", 2, 3, 1, ["GPU-a", "GPU-b", "GPU-a"]),
+        (None, 8, 2, 4, ["0", "1"]),
+    ],
+)
+def test_the_launcher_spreads_runs_over_visible_gpus(
+    monkeypatch, visible, count, workers, runs_per_gpu, expected
+):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(launcher, "call_apart", lambda _: count)
+    given = []
+    task = SimpleNamespace(
+        specs=[SimpleNamespace(device="cuda")],
+        run=lambda specs, slots: given.extend(slots) or specs,
+    )
+    pool = launcher.PoolLauncher(runs_per_gpu)
+    pool.setup(hydra_context=None, task_function=task, config=SimpleNamespace(workers=workers))
+    pool.launch([["seed=0"]], 0)
+    assert [slot.gpu for slot in given] == expected
+
+
+def test_a_worker_sees_only_its_gpu():
+    worker = Worker(devices.Slot("5"))
+    assert worker.submit(os.getenv, "CUDA_VISIBLE_DEVICES").result() == "5"
+    worker.kill()
+
+
+def test_auto_prefers_gpus():
+    cases = [("auto", 2), ("auto", 0), ("cpu", 2)]
+    assert [devices.choose_device(*case) for case in cases] == ["cuda", "cpu", "cpu"]
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
+def test_cpu_workers_follow_the_cores_that_the_process_may_use():
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cores)])
+    try:
+        assert len(devices.cpu_slots(None, threads=1)) == 1
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_a_cuda_sweep_repeats_and_is_diagnosed(project, cli, precision):
+    sweep = (
+        "scenario=toy",
+        "seed=0..1",
+        "+scenario.task.blank=0.9",
+        f"scenario.precision={precision}",
+    )
+    cli.ok(*sweep)
+    first = losses()
+    cli.ok(*sweep, "force=true", "hydra.launcher.runs_per_gpu=2")
+    assert losses() == first
+    assert {(run.tags["device"], run.tags.get("origin.op")) for run in stored()} == {
+        ("cuda", "sqrt"),
+        ("cuda", None),
+    }

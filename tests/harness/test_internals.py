@@ -1,0 +1,67 @@
+"""Torch's private interface still does what the tracer relies on."""
+
+import sys
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from harness import internals
+
+
+def test_foreach_norm():
+    norms = internals.foreach_norm([torch.tensor([3.0, 4.0]), torch.ones(0)])
+    assert [norm.item() for norm in norms] == [5, 0]
+
+
+def test_the_running_node_and_the_frames_around_it():
+    seen = []
+
+    def look(*_):
+        frame, codes = sys._getframe(), []
+        while frame := frame.f_back:
+            codes.append(frame.f_code)
+        seen.append((internals.running_node(), codes))
+
+    layer = nn.Linear(1, 1)
+    layer.register_forward_hook(look)
+    result = layer(torch.ones(1)).exp()
+    result.grad_fn.register_hook(look)
+    result.backward()
+    (forward_node, forward_codes), (backward_node, backward_codes) = seen
+    assert (forward_node, backward_node.name()) == (None, "ExpBackward0")
+    assert internals.MODULE_CALL in forward_codes
+    assert internals.ENGINE_ENTRY in backward_codes
+
+
+def test_a_dispatch_mode_sees_ops_with_their_schemas():
+    seen = []
+
+    class Recorder(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(internals.schema_of(func))
+            return func(*args, **kwargs or {})
+
+    x = torch.ones(1)
+    with Recorder():
+        x.mul_(x)
+    assert seen == [("mul_", [("self", True), ("other", False)])]
+
+
+def test_saved_tensors_leaves_checkpointed_ones_alone():
+    x = torch.ones(1, requires_grad=True)
+    plain, packed = x.log(), checkpoint(torch.log, x, use_reentrant=False)
+    assert internals.saved_tensors(plain.grad_fn, ["self", "result"]) == {"self": x}
+    assert internals.saved_tensors(packed.grad_fn, ["self"]) == {}
+
+
+def test_tensor_and_module_details():
+    x, module = torch.ones(2), nn.Module()
+    module.register_buffer("later", None)
+    assert internals.base_of(x[0]) is internals.base_of(x) is x
+    assert internals.sparse_values(x.to_sparse()).tolist() == [1, 1]
+    assert internals.is_zero_tensor(torch._efficientzerotensor(1))
+    assert not internals.is_zero_tensor(torch.zeros(1))
+    assert dict(internals.own_buffers(module)) == {"later": None}
+    assert internals.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+    assert all(hasattr(fetcher, "fetch") for fetcher in internals.FETCHERS)

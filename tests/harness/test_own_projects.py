@@ -1,0 +1,171 @@
+"""Users' own tasks and scripts, and the package installed in their project."""
+
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.store.location import Location
+from harness.store.reader import Reader
+from tests.browser import browser_page
+from tests.support import ROOT, free_port, is_listening, mlflow_runs, running, stored, wait_until
+
+EXAMPLES = "--config-dir", ROOT / "examples"
+SCRIPT = """
+import json, sys, hydra, mlflow, torch, harness
+
+@hydra.main(version_base=None)
+def main(config):
+    print(json.dumps(sys.argv[1:]), torch.initial_seed())
+    mlflow.set_experiment("mine")
+    with mlflow.start_run():
+        mlflow.log_param("seed", "its own")
+        weight = torch.ones(1, requires_grad=True)
+        for step in range(3):
+            (weight * step).sum().backward()
+        harness.log_score(config.score)
+
+main()
+"""
+
+
+def output_of(run):
+    return Reader(Location.current()).artifact(run, "output.txt").read_text()
+
+
+def test_new_writes_a_pair_whose_fault_is_found_and_fixed(project, cli):
+    assert "scenario=mine" in cli.ok("new", "mine").out
+    assert "mine " in cli.ok("list").out
+    cli.ok("scenario=mine", "seed=0..1")
+    rows = cli.report()
+    assert rows["naive"]["origins"][0]["origin"] == "log at mine_task.py:14 (backward)"
+    assert (rows["safe"]["runs"], rows["safe"]["failed"], rows["safe"]["stalled"]) == (2, 0, 0)
+    for name, phrase in [("mine", "exists"), ("nber_loss", "exists"), ("../up", "letters")]:
+        cli("new", name).refused(phrase)
+
+
+def test_a_value_made_in_a_dataloader_worker_is_traced_to_its_line(project, cli):
+    cli.ok(*EXAMPLES, "scenario=sensors", "seed=0", "scenario.task.clip=1.5")
+    naive, safe = stored()
+    assert (naive.origin, safe.outcome) == ("div at sensors.py:16 (data)", "healthy")
+    diagnosis = cli.diagnose("replay", naive.id)
+    assert diagnosis["origin"]["line"] == 16
+    assert "shape [32, 32]" in diagnosis["bad_input"]
+
+
+def test_a_script_scenario_gets_everything(project, cli):
+    Path("train.py").write_text(
+        (ROOT / "tests/harness/cases/own/distribution_check.py").read_text()
+    )
+    Path("fixed.py").write_text(
+        Path("train.py").read_text().replace("abs().max()", "abs().max().add(1)")
+    )
+    Path("scenario/mine.yaml").write_text(
+        "script: train.py\nvariants: {naive: , safe: {script: fixed.py}}"
+    )
+    cli.ok("scenario=mine", "seed=0")
+    naive, safe = stored()
+    assert (naive.origin, naive.onset_step, naive.steps) == ("div at train.py:9 (forward)", 4, 5)
+    assert (naive.metrics["nonfinite"], safe.outcome, safe.steps) == (1, "healthy", 8)
+    assert set(Reader(Location.current()).layer_norms(safe)["layer"]) == {
+        "model.weight",
+        "model.bias",
+    }
+    assert (
+        cli.diagnose("replay", naive.id, "--variant", "safe")["notes"][-1] == "safe cures step 4."
+    )
+
+
+def test_a_script_with_its_own_hydra_and_mlflow_gets_its_arguments_as_typed(project, cli):
+    Path("train.py").write_text(SCRIPT)
+    args = ["+score=1e-3", "+seed={seed}", "+text='a b; $(touch x) *'"]
+    Path("scenario/mine.yaml").write_text(f"script: train.py\nargs: {json.dumps(args)}")
+    cli.ok("scenario=mine", "seed=7")
+    (run,) = stored()
+    assert (run.outcome, run.steps, run.score) == ("healthy", 3, 0.001)
+    assert f"{json.dumps(args).replace('{seed}', '7')} 7" in output_of(run)
+    theirs = [found for found in mlflow_runs("mine") if found.info.run_id != run.id]
+    assert [(found.data.params, found.data.metrics) for found in theirs] == [
+        ({"seed": "its own"}, {})
+    ]
+
+
+def test_yaml_does_not_reinterpret_arguments_and_a_crash_is_an_error(project, cli):
+    Path("train.py").write_text("import sys\nprint(sys.argv[1:])\nraise KeyError('oops')")
+    Path("scenario/mine.yaml").write_text("script: train.py\nargs: [1e-3, 007, no, 1.10]")
+    done = cli("scenario=mine", "seed=0")
+    assert done.status == 1
+    assert "train.py crashed: KeyError: 'oops'" in done.out
+    assert "['1e-3', '007', 'no', '1.10']" in output_of(*stored())
+    assert 'train.py", line 3' in output_of(*stored())
+    cli("scenario=mine", "scenario.script=gone.py").refused("there is no script gone.py")
+
+
+@pytest.mark.parametrize(("script", "steps"), [("gan", 4), ("actor_critic", 3)])
+def test_the_example_scripts_train(cli, forked_scripts, script, steps):
+    from harness.scripts.driver import investigate
+    from harness.scripts.protocol import Request
+
+    answer = investigate(Request(str(ROOT / f"examples/{script}.py"), ("--rounds", "5"), 0)).answer
+    assert (answer.steps, answer.crash) == (5 * steps, None)
+    assert answer.score < 1
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_in_a_project_with_clashing_names(project, tmp_path, source):
+    copy, venv = tmp_path / "copy", tmp_path / "venv"
+    leave_out = shutil.ignore_patterns(
+        ".*", "__pycache__", "*.egg-info", "build", "mlruns", "mlflow.db", "data"
+    )
+    shutil.copytree(ROOT, copy, ignore=leave_out)
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+
+    def run(*command, **options):
+        done = subprocess.run(command, env=environment, capture_output=True, text=True, **options)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    if source == "wheel":  # by way of the source distribution
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, copy)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        run(
+            "sh",
+            "-c",
+            "git init && git add . && git -c user.name=a -c user.email=a@b commit -m a",
+            cwd=copy,
+        )
+        requirement = f"git+{copy.as_uri()}"
+    # The dependencies come from this environment. A path in a .pth file does not activate the
+    # .pth files there, so the editable install stays out of it.
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    (packages,) = venv.glob("lib/*/site-packages")
+    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
+    pip = sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"
+    run(*pip, "--target", packages, requirement)
+    shutil.rmtree(copy)
+    assert {p.name for p in packages.iterdir() if p.is_dir() and "-info" not in p.name} == {
+        "harness"
+    }
+
+    for name in ("models/__init__.py", "losses.py", "app.py", "conf/__init__.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("raise SystemExit('this is the project\\'s own')")
+    python = venv / "bin" / "python"
+    said = run(
+        python, "-m", "harness", "scenario=protein_distance,toy", "seed=0", "scenario.steps=40"
+    )
+    assert "sqrt at losses/distance.py:11" in said
+    run(python, "-m", "harness", "new", "mine")
+
+    port = free_port()
+    with running([python, "-m", "harness", "dashboard", "--port", port], env=environment):
+        wait_until(lambda: is_listening(port))
+        with browser_page() as page:
+            page.goto(f"http://127.0.0.1:{port}")
+            page.get_by_text("sqrt at losses/distance.py:11").wait_for()

@@ -1,0 +1,153 @@
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from harness.errors import UsageError
+from harness.planning.overrides import parse_seeds
+from harness.runs import apply_variant
+from tests.support import planned
+
+TOY = Path("scenario/toy.yaml")
+
+
+def specs(*words, **options):
+    return planned("seed=0", *words, **options)
+
+
+def fingerprint(*words, **options):
+    (found,) = {spec.settings for spec in specs("scenario=toy", *words, **options)}
+    return found
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.integers(0, 1000), st.integers(0, 50))
+def test_every_way_to_write_seeds_agrees(first, more):
+    last = first + more
+    expected = list(range(first, last + 1))
+    forms = [f"{first}..{last}", f"range({first}, {last + 1})", ",".join(map(str, expected))]
+    assert [parse_seeds(form) for form in [*forms, ",".join(forms)]] == [expected] * 4
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text("0123456789.,-()range _e", max_size=14))
+def test_any_seed_text_gives_seeds_or_a_clear_error(text):
+    try:
+        seeds = parse_seeds(text)
+    except UsageError:
+        return
+    assert seeds
+    assert min(seeds) >= 0
+    assert len(set(seeds)) == len(seeds)
+
+
+def test_a_variant_adds_or_replaces_each_argument_whole():
+    scenario = {
+        "task": {"width": 4, "op": {"_target_": "a", "eps": 1}},
+        "steps": 5,
+        "variants": {"safe": {"task": {"op": {"_target_": "b"}, "new": 1}, "steps": 6}},
+    }
+    expected = {"task": {"width": 4, "op": {"_target_": "b"}, "new": 1}, "steps": 6}
+    assert apply_variant(scenario, "safe") == expected
+
+
+def test_optional_keys_need_no_plus(folder):
+    words = (
+        "clip_grad_norm=1",
+        "precision=bf16",
+        "min_score=0",
+        "scheduler._target_=a.B",
+        "description=x",
+    )
+    spec, _ = specs("scenario=toy", *(f"scenario.{word}" for word in words))
+    assert (spec.config["clip_grad_norm"], spec.config["scheduler"]) == (1.0, {"_target_": "a.B"})
+
+
+def test_without_naive_and_safe_every_variant_runs(folder):
+    TOY.write_text(TOY.read_text().replace("naive:", "off:").replace("safe:", "1e-3:"))
+    assert [spec.variant for spec in specs("scenario=toy")] == ["off", "1e-3"]
+
+
+def test_a_scenario_can_interpolate_the_seed(folder):
+    first, second = planned(
+        "scenario=toy", "seed=3,4", "variant=safe", "+scenario.task.width=${seed}"
+    )
+    assert (first.config["task"]["width"], second.config["task"]["width"]) == (3, 4)
+    assert first.settings == second.settings
+
+
+def test_the_fingerprint_covers_config_source_and_device(folder):
+    plain = fingerprint()
+    assert plain == fingerprint("variant=safe", "workers=3", "scenario.description=words")
+    assert plain not in (fingerprint("scenario.steps=31"), fingerprint(device="cuda"))
+
+    elsewhere = shutil.move(shutil.copytree(folder, folder.parent / "copy"), folder / "conf")
+    TOY.unlink()
+    code = Path(elsewhere, "toy.py")
+    code.write_bytes(code.read_bytes().replace(b"\n", b"\r\n"))
+    assert fingerprint(config_dir=Path("conf")) == plain
+
+
+def test_the_fingerprint_follows_imports_without_running_them(folder):
+    Path("helpers").mkdir()
+    Path("helpers/__init__.py").write_text("raise SystemExit")
+    Path("helpers/ops.py").write_text("def f():\n    from . import constants")
+    Path("helpers/constants.py").write_text("EPS = 1")
+    Path("helpers/unused.py").write_text("")
+    Path("toy.py").write_text("import torch\nfrom helpers.ops import f")
+    before = fingerprint()
+    Path("helpers/unused.py").write_text("X = 1")
+    assert fingerprint() == before
+    Path("helpers/constants.py").write_text("EPS = 2")
+    assert fingerprint() != before
+
+
+SAVED = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "short exponent": lambda text: text.replace("1.0e-2", "1e-2").encode(),
+    "document marks": lambda text: f"---\n{text}\n...\n".encode(),
+    "quoted number": lambda text: text.replace("steps: 30", 'steps: "30"').encode(),
+}
+
+
+@pytest.mark.parametrize("save", SAVED.values(), ids=SAVED)
+def test_yaml_as_people_save_it(folder, save):
+    clean, text = fingerprint(), TOY.read_text()
+    TOY.unlink()
+    TOY.with_suffix(".yml").write_bytes(save(text))
+    assert fingerprint() == clean
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("  naive", "\tnaive", "not tabs"),
+        ("steps:", "step:", "Did you mean 'steps'"),
+        ("steps: 30", "", "steps is missing"),
+        ("steps: 30", "steps: 30\nsteps: 40", "duplicate key"),
+        ("steps: 30", "steps: lots", "lots"),
+        ("steps: 30", "steps: ${nothing}", "nothing"),
+        ("steps: 30", "steps: 30 # caf\udce9", "line 3, is not UTF-8"),
+        ("steps: 30", "steps: 30\n#" + "x" * 2**20, "1 MiB"),
+        ("safe: {task:", "safe: {tusk:", "variant safe: unknown key 'tusk'"),
+        ("_target_: toy.Toy", "target: toy.Toy", "task needs a _target_"),
+        ("steps: 30", "steps: 30\nscript: toy.py", "no effect on a script"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_a_bad_file_is_named_with_its_cause(folder, old, new, phrase):
+    TOY.write_bytes(TOY.read_text().replace(old, new).encode(errors="surrogateescape"))
+    with pytest.raises(UsageError, match=r"toy\.yaml") as refusal:
+        specs("scenario=toy")
+    assert phrase in str(refusal.value)
+
+
+def test_a_name_that_clashes_with_a_built_in_one(folder, cli):
+    shutil.copy(TOY, "scenario/nber_loss.yaml")
+    cli("scenario=nber_loss").refused("scenario/nber_loss.yaml", "built-in")
+    assert "cannot be used" in cli.ok("list").out
+    assert specs("scenario=toy")

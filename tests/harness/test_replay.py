@@ -1,0 +1,95 @@
+"""Diagnoses in sweeps, and replay."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from harness.store.location import Location
+from harness.store.reader import Reader
+from tests.support import stored
+
+FAILING = "scenario=toy", "seed=0", "variant=naive", "+scenario.task.blank=0.03"
+
+
+def artifact(run, name):
+    return Reader(Location.current()).artifact(run, name)
+
+
+def sweep_one(cli, *words):
+    cli.ok(*words)
+    (run,) = stored()
+    assert run.failed
+    return run
+
+
+def test_replay_reproduces_the_step_and_safe_cures_it(project, cli):
+    run = sweep_one(cli, *FAILING)
+    assert run.onset_step > 0
+    replayed = cli.diagnose("replay", run.id[:8])
+    assert replayed == json.loads(artifact(run, "diagnosis.json").read_text())
+    cured = cli.diagnose("replay", run.id, "--variant", "safe")
+    assert (cured["failed"], cured["step"], cured["origin"]) == (False, None, None)
+    assert cured["notes"] == [f"safe cures step {run.onset_step}."]
+    assert torch.load(artifact(run, "step.pt"), weights_only=True)["step"] == run.onset_step
+
+
+@pytest.mark.parametrize(
+    ("task", "phase", "op", "has_snapshot"),
+    [
+        ("Recorded", "backward", "sqrt", True),
+        ("Counting", "backward", "sqrt", False),
+        ("Sampling", "data", "div", False),
+        ("Half", "optimizer", "Adam.step", True),
+    ],
+)
+def test_failures_that_one_kept_step_does_not_show(project, cli, task, phase, op, has_snapshot):
+    words = FAILING[:3] if task in ("Half", "Counting") else FAILING
+    run = sweep_one(cli, *words, f"scenario.task._target_=toy.{task}")
+    assert (run.tags["origin.phase"], run.tags["origin.op"]) == (phase, op)
+    assert run.metrics["nonfinite"] == 1
+    assert run.steps == run.onset_step + 1
+    assert bool(artifact(run, "step.pt")) == has_snapshot
+    replayed = cli.diagnose("replay", run.id)
+    assert (replayed["step"], replayed["origin"]["op"]) == (run.onset_step, op)
+
+
+def test_a_variant_that_changes_the_optimizer_can_cure(project, cli):
+    words = "scenario.task._target_=toy.Half", "+scenario.variants.safe.optimizer.eps=1e-3"
+    assert sweep_one(cli, *FAILING[:3], *words).tags["cured"] == "true"
+
+
+def test_changed_code_gets_a_warning(project, cli):
+    run = sweep_one(cli, *FAILING)
+    assert "warning" not in cli("replay", run.id).err
+    with Path("toy.py").open("a") as code:
+        code.write("EDITED = True\n")
+    assert "code has changed" in cli("replay", run.id).err
+
+
+def test_a_moved_results_folder_still_replays_and_takes_new_runs(project, cli, monkeypatch):
+    run = sweep_one(cli, *FAILING)
+    moved = project.with_name("moved 100% é")
+    shutil.move(project, moved)
+    monkeypatch.chdir(moved)
+    assert cli.diagnose("replay", run.id)["origin"]["file"] == "toy.py"
+    assert "1 have already ended" in cli.ok(*FAILING[:1], "seed=0,1", *FAILING[2:]).err
+    assert all(artifact(run, "config.yaml").is_relative_to(moved) for run in stored())
+    assert not project.exists()
+
+
+def test_bad_input(project, cli):
+    run = sweep_one(cli, *FAILING)
+    cli("replay", "0000feed").refused("there is no run '0000feed'")
+    cli("replay", run.id, "--variant", "save").refused("Did you mean 'safe'")
+    snapshot = artifact(run, "step.pt")
+    torch.save({"format_version": 2}, snapshot)
+    cli("replay", run.id).refused("format 2", "Upgrade")
+    snapshot.write_bytes(snapshot.read_bytes()[:100])
+    cli("replay", run.id).refused("step.pt is damaged")
+    artifact(run, "run.json").write_text('{"format_version": 1}')
+    cli("replay", run.id).refused("run.json", "damaged")
+    shutil.rmtree("mlruns")
+    cli("replay", run.id).refused("artifacts", "missing")

@@ -1,0 +1,126 @@
+import hashlib
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from harness.journal import Journal, Step
+from harness.runs import RunResult
+from harness.store.location import Location, redact
+from harness.store.outbox import Parcel, abandoned
+from harness.store.reader import Reader
+from harness.store.writer import Writer
+from tests.support import mlflow_client, mlflow_runs, planned, stored
+
+FORMAT_1 = Path(__file__).with_name("format_1.tar.gz")
+
+
+def contents(folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {file: hashlib.sha256(file.read_bytes()).digest() for file in files}
+
+
+def parcel_with(steps, outcome=None):
+    (spec,) = planned("scenario=toy", "seed=0", "variant=safe")
+    parcel = Parcel.create(Location.current().outbox, spec, {})
+    with Journal(parcel.folder) as journal:
+        for step, loss in enumerate(steps):
+            journal.write(Step(step, loss, 1.0))
+    if outcome:
+        parcel.end(RunResult(outcome))
+    return parcel
+
+
+def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, monkeypatch, cli):
+    """Never make this fixture again: it stands for what users have stored."""
+    with tarfile.open(FORMAT_1) as archive:
+        archive.extractall(tmp_path / "results", filter="data")
+    monkeypatch.chdir(tmp_path / "results")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    before = contents(Path())
+
+    rows = cli.report()
+    assert [(row["runs"], row["failed"]) for row in rows.values()] == [(2, 1), (2, 0)]
+    reader = Reader(Location.current())
+    (failure,) = (run for run in reader.runs() if run.failed)
+    assert reader.diagnosis(failure).origin.site == "toy.py:15"
+    assert len(reader.curves(failure).loss) == len(reader.layer_norms(failure)) == failure.steps
+    assert "x.sqrt()" in reader.sources(failure)["toy.root"]
+    assert cli.diagnose("replay", failure.id)["step"] == failure.onset_step
+    assert not cli.diagnose("replay", failure.id, "--variant", "safe")["failed"]
+    cli.ok("report", "--html", tmp_path / "report.html")
+    assert contents(Path()) == before
+    assert "0 runs to make" in cli.ok("scenario=toy", "seed=4..5").err
+
+
+def test_reading_never_migrates(project, cli):
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        database.execute("DROP TABLE model_version_tags")
+        database.execute("UPDATE alembic_version SET version_num = 'older'")
+    before = contents(project)
+    assert "holds no runs" in cli.ok("report").err
+    assert contents(project) == before
+
+
+def test_other_programs_runs_are_ignored_and_a_newer_format_is_refused(project, cli):
+    client = mlflow_client()
+    experiment = client.create_experiment("toy", str(project / "theirs"))
+    foreign = client.create_run(experiment, tags={"format_version": "7", "outcome": "fine"})
+    cli.ok("scenario=toy", "seed=0", "variant=naive", "+scenario.task.blank=1")
+    (run,) = stored()
+    assert client.get_run(foreign.info.run_id).info.status == "RUNNING"
+    assert Reader(Location.current()).diagnosis(run).failed
+    client.set_tag(run.id, "format_version", "2")
+    cli("report").refused("format 2", "Upgrade")
+
+
+def test_a_delivery_that_was_cut_short_resumes_without_doubles(project):
+    writer, parcel = Writer(Location.current()), parcel_with([1.0, float("inf"), float("nan")])
+    assert not writer.deliver(parcel)
+    assert repr(Reader(writer.location).curves(*stored()).loss.tolist()) == "[1.0, inf, nan]"
+    assert list(abandoned(writer.location.outbox)) == []
+    parcel.release()  # as when its sweep is killed
+
+    (recovered,) = abandoned(writer.location.outbox)
+    assert writer.deliver(recovered)
+    (run,) = mlflow_runs()
+    assert (run.data.tags["outcome"], run.info.status) == ("interrupted", "KILLED")
+    assert len(mlflow_client().get_metric_history(run.info.run_id, "loss")) == 3
+
+
+def test_a_run_that_was_overtaken_is_dropped_quietly(project):
+    writer = Writer(Location.current())
+    slow, quick = parcel_with([1.0]), parcel_with([2.0], "healthy")
+    writer.deliver(slow)
+    writer.deliver(quick)
+    slow.end(RunResult("healthy"))
+    assert writer.deliver(slow)
+    assert [run.data.metrics["loss"] for run in mlflow_runs()] == [2.0]
+
+
+def test_a_deleted_experiment_says_how_to_restore_it(project, cli):
+    client = mlflow_client()
+    client.delete_experiment(client.create_experiment("toy"))
+    cli("scenario=toy").refused("mlflow experiments restore")
+
+
+@pytest.mark.parametrize("uri", ["./mlruns", "file:///tmp/x", "sqlite:///no/such/folder/a.db"])
+def test_a_bad_tracking_uri(folder, cli, monkeypatch, uri):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    cli("scenario=toy").refused("MLFLOW_TRACKING_URI")
+
+
+@pytest.mark.parametrize(
+    "uri",
+    [
+        "https://me:s3cret@host/x",
+        "postgresql://me:p@s3cret@host/db",
+        "mssql://h/db?a=1&password=s3cret",
+    ],
+)
+def test_credentials_are_hidden(uri):
+    assert "s3cret" not in redact(f"cannot reach {uri} today") + str(Location(uri)) + repr(
+        Location(uri)
+    )

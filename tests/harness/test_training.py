@@ -1,0 +1,113 @@
+import os
+import sys
+from collections import namedtuple
+from contextlib import closing
+from dataclasses import dataclass
+
+import psutil
+import pytest
+import torch
+
+from harness.launching.devices import Slot
+from harness.launching.job import perform
+from harness.launching.workers import Worker
+from harness.store.outbox import Parcel
+from harness.training import snapshots
+from harness.training.batches import to_device
+from harness.training.trainer import Trainer
+from tests.support import planned
+
+Pair = namedtuple("Pair", "x y")
+
+
+@dataclass(frozen=True)
+class Record:
+    x: torch.Tensor
+    label: str
+
+
+@pytest.fixture
+def trainer_for(folder, monkeypatch):
+    monkeypatch.syspath_prepend(folder)
+
+    def make(*words, sink=None):
+        (spec,) = planned("scenario=toy", "seed=0", "variant=safe", *words)
+        return closing(Trainer(spec.effective, 0, "cpu", sink))
+
+    yield make
+    sys.modules.pop("toy", None)
+
+
+SCHEDULE = "scenario.scheduler={_target_:torch.optim.lr_scheduler.ExponentialLR,gamma:0.5}"
+
+
+def test_the_norm_is_taken_before_clipping_and_the_schedule_advances(trainer_for):
+    steps = []
+    with trainer_for("scenario.clip_grad_norm=1e-3", SCHEDULE, sink=steps.append) as trainer:
+        assert trainer.train(until=3) is None
+    assert trainer.task.layer.weight.grad.norm().item() == pytest.approx(1e-3, rel=1e-3)
+    assert [step.grad_norm > 0.01 for step in steps] == [True] * 3
+    assert trainer.rates() == [1e-2 / 8]
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_reduced_precision_records_unscaled_values(trainer_for, precision):
+    def first_step(*words):
+        with trainer_for(*words) as trainer:
+            trainer.train(until=1)
+        return trainer.monitor.recent[0][1:3]
+
+    full, reduced = first_step(), first_step(f"scenario.precision={precision}")
+    assert reduced != full
+    assert reduced == pytest.approx(full, rel=0.05)
+
+
+def test_a_restored_snapshot_takes_the_very_same_step(trainer_for, tmp_path):
+    with trainer_for(SCHEDULE) as original, trainer_for(SCHEDULE) as copy:
+        original.train(until=9)
+        original.draw()
+        snapshots.save(snapshots.before_step(original), tmp_path / "step.pt")
+        original.step()
+        snapshots.restore(copy, snapshots.load(tmp_path / "step.pt"))
+        copy.step()
+    assert torch.equal(copy.task.layer.weight, original.task.layer.weight)
+
+
+def test_a_step_waits_for_the_device_twice(trainer_for):
+    class Transfers(torch.overrides.TorchFunctionMode):
+        count = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.count += func.__name__ in ("item", "tolist", "__bool__", "__float__", "cpu")
+            return func(*args, **kwargs or {})
+
+    with trainer_for("scenario.optimizer._target_=torch.optim.SGD") as trainer:
+        trainer.train(until=1)
+        with Transfers() as transfers:
+            trainer.train(until=6)
+    assert transfers.count == 2 * 5
+
+
+def test_batches_of_any_structure_move_to_the_device():
+    x = torch.ones(1)
+    moved = to_device({"a": [Pair(x, 1), Record(x, "text")]}, torch.device("meta"))
+    pair, record = moved["a"]
+    assert (pair.x.is_meta, pair.y, record.x.is_meta, record.label) == (True, 1, True, "text")
+
+
+def test_a_workers_memory_does_not_grow_with_its_runs(folder):
+    # Each run holds 12 MB of weights, and five times that with gradients, moments and activations.
+    words = "+scenario.task.width=1000000", "+scenario.task.blank=0.06", "scenario.steps=1"
+    worker, sizes, outcomes = Worker(Slot()), [], set()
+    try:
+        for spec in planned("scenario=toy", "seed=0..11", "variant=naive", *words):
+            parcel = Parcel.create(folder / "outbox", spec, {})
+            worker.submit(perform, spec, parcel.folder).result()
+            outcomes.add(parcel.result().outcome)
+            sizes.append(
+                psutil.Process(worker.submit(os.getpid).result()).memory_info().rss / 2**20
+            )
+    finally:
+        worker.kill()
+    assert outcomes == {"healthy", "nonfinite"}
+    assert min(sizes[-3:]) < max(sizes[:5]) + 24

@@ -1,0 +1,136 @@
+"""`harness.watch`, and the promises of watching and tracing."""
+
+import gc
+import math
+import subprocess
+import sys
+from contextlib import nullcontext
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+import harness
+from harness.tracing.births import Birth
+from harness.tracing.lineage import Trail
+from harness.watching.norms import measure
+
+DEVICES = [
+    "cpu",
+    pytest.param(
+        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    ),
+]
+
+
+def build(device="cpu"):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4, bias=False), nn.Dropout(0.1)).to(device)
+    return model, torch.optim.Adam(model.parameters())
+
+
+def train(model, optimizer, steps, blank_at=None):
+    seen = []
+    for step in range(steps):
+        batch = torch.randn(5, 3, device=model[0].weight.device) * (step != blank_at)
+        masked = model(batch).masked_fill(torch.arange(4, device=batch.device) > 2, -math.inf)
+        loss = (masked.softmax(1)[:, :3] - 1 / 3).square().sum().sqrt()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        seen.append(loss.item())
+    return seen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("trace_from", [0, 6])
+def test_raises_with_the_diagnosis(device, trace_from):
+    model, optimizer = build(device)
+    backward = torch.Tensor.backward
+    with pytest.raises(harness.NonFiniteError, match="derivative of sqrt") as raised:
+        with harness.watch(model, optimizer, trace_from=trace_from):
+            train(model, optimizer, 10, blank_at=6)
+    diagnosis = raised.value.diagnosis
+    assert (diagnosis.step, diagnosis.kind) == (6, "root at 0")
+    assert diagnosis.origin.source[-1].endswith(".sqrt()")
+    assert model[0].weight.isfinite().all()
+    assert torch.Tensor.backward is backward
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+def test_an_untraced_failure_says_how_to_trace_it():
+    model, optimizer = build()
+    with pytest.raises(harness.NonFiniteError, match="trace_from=6"):
+        with harness.watch(model, optimizer, trace_from=None):
+            train(model, optimizer, 10, blank_at=6)
+
+
+def test_other_exceptions_pass_through():
+    with pytest.raises(KeyError), harness.watch(*build()):
+        raise KeyError("nan")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_watching_and_tracing_change_no_bit(device):
+    def run(**options):
+        model, optimizer = build(device)
+        with harness.watch(model, optimizer, **options) if options else nullcontext():
+            return train(model, optimizer, 20)
+
+    assert run() == run(trace_from=None) == run(trace_from=0)
+
+
+def test_tracing_memory_does_not_grow_with_the_steps():
+    def alive():
+        gc.collect()
+        return sum(type(thing) in (torch.Tensor, Birth, Trail) for thing in gc.get_objects())
+
+    model, optimizer = build()
+    with harness.watch(model, optimizer):
+        train(model, optimizer, 10)
+        early = alive()
+        train(model, optimizer, 100)
+        assert alive() <= early
+
+
+def test_logs_to_the_active_run(project):
+    import mlflow
+
+    mlflow.set_tracking_uri(f"sqlite:///{project}/mlflow.db")
+    model, optimizer = build()
+    try:
+        with pytest.raises(RuntimeError, match="start_run"), harness.watch(model, log=True):
+            pass
+        experiment = mlflow.create_experiment("mine", str(project / "files"))
+        with mlflow.start_run(experiment_id=experiment) as run, pytest.raises(FloatingPointError):
+            with harness.watch(model, optimizer, log=True):
+                train(model, optimizer, 10, blank_at=6)
+        client, run_id = mlflow.MlflowClient(), run.info.run_id
+        history = sorted(client.get_metric_history(run_id, "nonfinite"), key=lambda m: m.step)
+        assert [metric.value for metric in history] == [0] * 6 + [1]
+        assert client.get_run(run_id).data.tags["origin.op"] == "sqrt"
+        assert [file.path for file in client.list_artifacts(run_id)] == ["diagnosis.json"]
+    finally:
+        mlflow.set_tracking_uri(None)
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(
+    st.lists(st.lists(st.floats(), max_size=4), min_size=1, max_size=3),
+    st.sampled_from([torch.float16, torch.bfloat16, torch.float32, torch.float64]),
+)
+def test_a_norm_is_finite_exactly_if_the_elements_are(lists, dtype):
+    tensors = [torch.tensor(values, dtype=torch.float64).to(dtype) for values in lists]
+    finite = [math.isfinite(norm) for norm in measure(tensors)]
+    assert finite == [bool(tensor.isfinite().all()) for tensor in tensors]
+
+
+def test_the_engine_runs_with_torch_alone():
+    code = """if True:
+        import sys
+        sys.modules.update(dict.fromkeys(["hydra", "omegaconf", "mlflow", "streamlit", "rich"]))
+        import harness.scripts.child, harness.training.run
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
