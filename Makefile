@@ -17,7 +17,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 bench: .venv/installed-dev  ## Measure the overheads, each as a ratio within one run
 	$(BIN)/python -m benchmarks $(ONLY)

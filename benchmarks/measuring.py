@@ -66,8 +66,8 @@ def timed_run(*command: str, status: int = 0) -> float:
 
 
 @contextmanager
-def fresh_project() -> Iterator[Path]:
+def fresh_project() -> Iterator[None]:
     """Work in a copy of project/, with no store."""
-    with tempfile.TemporaryDirectory() as scratch:
-        with chdir(folder := shutil.copytree(PROJECT, Path(scratch, "project"))):
-            yield folder
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        shutil.copytree(PROJECT, scratch, dirs_exist_ok=True)
+        yield

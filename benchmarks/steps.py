@@ -34,9 +34,12 @@ def diagnosing() -> Iterator[Ratio]:
         assert diagnosis and diagnosis.origin and diagnosis.step == 1000
 
     def reach() -> None:
-        with warnings.catch_warnings(action="ignore"), suppress(RuntimeError):
-            with torch.autograd.detect_anomaly():
-                _bare_steps(Trainer(spec.effective, 0, "cpu"), 2000)
+        with (
+            warnings.catch_warnings(action="ignore"),
+            suppress(RuntimeError),
+            torch.autograd.detect_anomaly(),
+        ):
+            _bare_steps(Trainer(spec.effective, 0, "cpu"), 2000)
 
     ours, theirs = in_turns(3, lambda: seconds(diagnose), lambda: seconds(reach))
     what = "A diagnosed failure at step 1,000"

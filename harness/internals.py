@@ -16,7 +16,7 @@ FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 MODULE_CALL = nn.Module._call_impl.__code__
 ENGINE_ENTRY = torch.autograd.graph._engine_run_backward.__code__
 
-foreach_norm: Callable[[Sequence[Tensor]], Sequence[Tensor]] = torch._foreach_norm
+foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 
 
@@ -29,6 +29,11 @@ class DispatchMode(TorchDispatchMode):
 def own_buffers(module: nn.Module) -> Any:
     """The module's live mapping of buffers, which also holds those that are None."""
     return module._buffers
+
+
+def metadata_of(node: Any) -> dict[str, Any]:
+    """A dictionary that lives as long as the backward node does."""
+    return node.metadata
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -49,6 +49,13 @@ class RunResult:
     provenance: dict[str, str] = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Sources:
+    """The code that sets a variant apart, by its `_target_`."""
+
+    sources: dict[str, str]
+
+
 def apply_variant(config: Config, variant: str) -> Config:
     """Lay a variant over its scenario. Each argument that it names is added or replaced whole."""
     merged = {key: value for key, value in config.items() if key != "variants"}

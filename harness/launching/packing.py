@@ -1,17 +1,15 @@
 """The files that are stored with every run."""
 
 import inspect
-import json
 from contextlib import suppress
 from pathlib import Path
 
 import yaml
 
 from .. import artifacts, records
-from ..errors import FORMAT_VERSION
 from ..journal import read_rows
 from ..planning.fingerprint import targets
-from ..runs import RunResult, RunSpec
+from ..runs import RunResult, RunSpec, Sources
 
 
 def pack_inputs(spec: RunSpec, folder: Path) -> None:
@@ -22,8 +20,7 @@ def pack_inputs(spec: RunSpec, folder: Path) -> None:
         {**config, "scenario": spec.effective}, sort_keys=False, allow_unicode=True
     )
     (files / artifacts.CONFIG).write_text(text, encoding="utf-8")
-    sources = {"format_version": FORMAT_VERSION, "sources": _sources(spec)}
-    (files / artifacts.SOURCES).write_text(json.dumps(sources, indent=2), encoding="utf-8")
+    records.save(Sources(_sources(spec)), files / artifacts.SOURCES)
 
 
 def pack_outputs(result: RunResult, folder: Path) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import hydra
 from hydra.core.config_store import ConfigStore
-from hydra.errors import HydraException, MissingConfigException
+from hydra.errors import MissingConfigException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -42,7 +42,7 @@ def compose(file: Path, overrides: Sequence[str]) -> DictConfig:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
             config = hydra.compose("config", list(overrides), return_hydra_config=True)
-    except (HydraException, OmegaConfBaseException, ValueError) as error:
+    except Exception as error:  # OmegaConf also raises built-in kinds for an override that misfits
         raise UsageError(_explain(error, file, overrides)) from error
     for problem in schema.sweep_problems(config):
         raise UsageError(f"{problem}.")
@@ -83,7 +83,8 @@ def _explain(error: Exception, file: Path, overrides: Sequence[str]) -> str:
         key = word.partition("=")[0]
         if f"Could not override '{key}'" in str(error):
             return _unknown_key(key, file)
-    cause = error.__cause__ if isinstance(error.__cause__, OmegaConfBaseException) else error
+    inner = error.__cause__ or error.__context__
+    cause = inner if isinstance(inner, OmegaConfBaseException) else error
     culprit = next((word for word in overrides if word in str(error)), file)
     return f"{culprit}: {_one_line(cause)}"
 
@@ -105,6 +106,6 @@ def _keys(node: Any, prefix: str = "") -> Iterator[str]:
 
 
 def _one_line(error: BaseException) -> str:
-    first = str(error).strip().splitlines()[0]
+    first = str(error).strip().partition("\n")[0]
     key = getattr(error, "full_key", None)
     return f"{first} (at {key})" if key else first

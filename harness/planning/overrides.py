@@ -72,7 +72,7 @@ def _span(part: str, text: str) -> range:
 
 
 def _choices(word: str) -> list[str]:
-    if word.startswith("scenario.scheduler."):
+    if word.startswith(("scenario.scheduler.", "scenario.scheduler={")):
         word = f"++{word}"  # an optional section, whose keys the schema cannot know
     try:
         override = OverridesParser.create().parse_overrides([word])[0]
@@ -92,7 +92,7 @@ def _choices(word: str) -> list[str]:
 def _swept_values(override: Override, word: str) -> list[str]:
     sweep = override.value()
     if isinstance(sweep, RangeSweep):
-        count = (sweep.stop - sweep.start) / sweep.step if sweep.step else 0
+        count = ((sweep.stop or 0) - (sweep.start or 0)) / sweep.step if sweep.step else 0
         if count <= 0:
             raise UsageError(f"{word} is an empty range. Its end must lie beyond its start.")
         if count > MAX_SETTINGS:

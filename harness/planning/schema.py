@@ -22,7 +22,7 @@ class Scenario:
     task: dict[str, Any] | None = None
     optimizer: dict[str, Any] | None = None
     steps: int | None = None
-    scheduler: dict[str, Any] | None = None
+    scheduler: dict[str, Any] | None = field(default_factory=dict)
     clip_grad_norm: float | None = None
     precision: str = "fp32"
     script: str | None = None
@@ -75,10 +75,10 @@ def scenario_problems(config: Config) -> Iterator[str]:
                 yield f"{key} has no effect on a script, which trains by itself. Use args"
         return
     for key in ("task", "optimizer", "steps"):
-        if config[key] is None:
+        if config[key] in (None, {}):
             yield f"{key} is missing. A scenario needs task, optimizer and steps, or else a script"
     for key in ("task", "optimizer", "scheduler"):
-        if config[key] is not None and not isinstance(config[key].get("_target_"), str):
+        if config[key] and not isinstance(config[key].get("_target_"), str):
             yield f"{key} needs a _target_ that names its class, as in my_module.MyClass"
     if config["args"]:
         yield "args are for a script, and this scenario has none"

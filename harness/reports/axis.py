@@ -51,7 +51,7 @@ class LogAxis:
         """Labels by position: the decades, and the lanes that `values` use."""
         signs = [sign for sign in (1, -1) if (sign * values > 0).any()] or [1]
         stride = math.ceil((self.high - self.low) * len(signs) / _MOST_TICKS)
-        labels = {}
+        labels: dict[float, str] = {}
         for sign in signs:
             decades = range(self.high, self.low - (len(signs) == 1), -stride)
             labels |= {sign * 10.0**d: f"{sign * 10.0**d:g}" for d in decades}

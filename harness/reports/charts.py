@@ -29,6 +29,10 @@ def by_variant(colours: Colours, shown: Sequence[str]) -> alt.Color:
     return alt.Color("variant:N", scale=scale, legend=legend)
 
 
+def share_y(field: str, title: str) -> alt.Y:
+    return alt.Y(f"{field}:Q", title=title, stack=None).axis(format="%").scale(domain=[0, 1])
+
+
 def log_y(axis: LogAxis, values: np.ndarray, title: str) -> alt.Y:
     """An axis for the field `y`, which holds `axis.position` of the values."""
     ticks = axis.ticks(values)
@@ -51,7 +55,7 @@ def log_y(axis: LogAxis, values: np.ndarray, title: str) -> alt.Y:
 def survival_chart(group: Group, variants: Sequence[str], colours: Colours) -> Any:
     """Kaplan-Meier curves of the share of runs that are still finite."""
     curves = {name: survival(group.variants[name]) for name in variants}
-    rows = [
+    rows: list[dict[str, Any]] = [
         {"variant": name, "step": step, "share": share, "low": low, "high": high}
         for name, curve in curves.items()
         if curve
@@ -65,13 +69,12 @@ def survival_chart(group: Group, variants: Sequence[str], colours: Colours) -> A
     last = {row["variant"]: row for row in rows}
     rows += [{**row, "step": max(end, 1)} for row in last.values() if row["share"] == 0]
     frame = pd.DataFrame(rows).reset_index()
-    y = {"title": "runs still finite", "axis": alt.Axis(format="%"), "scale": {"domain": [0, 1]}}
     base = alt.Chart().encode(x=_STEP, color=by_variant(colours, variants))
     band = base.mark_area(interpolate="step-after", opacity=0.16).encode(
-        y=alt.Y("low:Q", stack=None, **y), y2="high:Q"
+        y=share_y("low", "runs still finite"), y2="high:Q"
     )
     line = base.mark_line(interpolate="step-after", strokeWidth=2.5).encode(
-        y=alt.Y("share:Q", **y),
+        y=share_y("share", "runs still finite"),
         order="index:Q",
         tooltip=["variant:N", "step:Q", alt.Tooltip("share:Q", format=".0%")],
     )

@@ -1,6 +1,5 @@
 """The query side of the store. Nothing here creates or changes one."""
 
-import json
 import math
 import tempfile
 from dataclasses import dataclass
@@ -10,8 +9,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from .. import artifacts, records
 from ..diagnosis import Diagnosis
-from ..errors import StoreError, UsageError, check_format
-from ..runs import RunSpec
+from ..errors import StoreError, UsageError
+from ..runs import RunSpec, Sources
 from .client import explained
 from .location import Location
 from .model import RUNNING, Run, ours, standing
@@ -98,15 +97,8 @@ class Reader:
 
     def sources(self, run: Run) -> dict[str, str]:
         """The code that sets the run's variant apart, by name, as it was when the run was made."""
-        file = self.artifact(run, artifacts.SOURCES)
-        try:
-            content = (
-                json.loads(file.read_bytes()) if file else {"format_version": 1, "sources": {}}
-            )
-            check_format(content["format_version"], artifacts.SOURCES)
-            return dict(content["sources"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise _damaged(run, artifacts.SOURCES) from error
+        found = self._record(Sources, run, artifacts.SOURCES)
+        return found.sources if found else {}
 
     def artifact(self, run: Run, name: str) -> Path | None:
         """A local path to one of the run's files, if it has that file."""

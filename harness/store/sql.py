@@ -39,8 +39,7 @@ class SqlSource:
     def runs(self) -> list[Run]:
         def rows(columns: str, table: str) -> list[Any]:
             query = f"SELECT x.run_uuid, {columns} FROM {table} x WHERE x.run_uuid IN ({_OUR_RUNS})"
-            found: list[Any] = connection.exec_driver_sql(query).cursor.fetchall()
-            return found
+            return list(connection.exec_driver_sql(query).cursor.fetchall())
 
         with self._engine.connect() as connection:
             if not sqlalchemy.inspect(connection).has_table("runs"):

@@ -115,7 +115,7 @@ class Tracer(internals.DispatchMode):
                 "data" if in_loader else "optimizer" if site.context == "optimizer" else "forward",
             )
         if site.place is None:  # torch's own derivative, and no hook or custom Function
-            site = node.metadata.get(_SITE) or site._replace(op=node.name())  # type: ignore[operator]
+            site = internals.metadata_of(node).get(_SITE) or site._replace(op=node.name())
         return site, "backward"
 
     def _expect_nodes(self, results: list[Tensor], op: Op) -> None:
@@ -129,7 +129,7 @@ class Tracer(internals.DispatchMode):
         (results, site), self._untagged = self._untagged, None
         for result in results:
             if node := internals.base_of(result).grad_fn:
-                node.metadata.setdefault(_SITE, site)  # type: ignore[attr-defined]
+                internals.metadata_of(node).setdefault(_SITE, site)
 
     def _account(
         self,

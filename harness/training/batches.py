@@ -1,7 +1,7 @@
 """Drawing batches, and taking them apart."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from ..errors import UsageError
 
 
-def endless(task: Any, generator: torch.Generator) -> Iterator[Any]:
+def endless(task: Any, generator: torch.Generator) -> Generator[Any, None, None]:
     """The task's batches, restarted whenever they end."""
     while True:
         is_empty = True

@@ -99,7 +99,7 @@ class Trainer:
     def close(self) -> None:
         """Hand on the last step, and stop any DataLoader workers."""
         self.monitor.flush()
-        self.batches.close()  # type: ignore[attr-defined]
+        self.batches.close()
 
     def _differentiate(self) -> Onset | None:
         batch = self.batch if self.device.type == "cpu" else to_device(self.batch, self.device)
@@ -109,7 +109,7 @@ class Trainer:
             loss = self.task(batch)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise _not_a_loss(self.task, loss)
-        self.scaler.scale(loss).backward()  # type: ignore[no-untyped-call]
+        self.scaler.scale(loss).backward()
         if self.monitor.steps == 0:  # lazy modules have only now made their tensors
             self._take_stock()
         return self.monitor.after_backward(

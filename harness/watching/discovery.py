@@ -41,5 +41,8 @@ def discovering_modules(roster: Roster) -> Iterator[None]:
         stack.enter_context(hooks.register_module_module_registration_hook(add))
         stack.enter_context(hooks.register_module_buffer_registration_hook(on_buffer))
         stack.enter_context(intercepted(nn.Module, "__setstate__", on_restore))
-        stack.callback(lambda: [handle.remove() for handle in pending])
-        yield
+        try:
+            yield
+        finally:
+            for handle in pending:
+                handle.remove()

@@ -99,11 +99,11 @@ class Roster:
         return Weights(named, {n: w for n, w in named.items() if self._finite_at_first[w]})
 
     def _roots(self) -> Iterator[tuple[str, nn.Module]]:
-        members = list(self._members)
+        members: list[nn.Module] = list(self._members)
         children = {id(child) for module in members for child in module.children()}
         taken: set[str] = set()
         for module in members:
-            if module is self._bare:
+            if id(module) == id(self._bare):
                 yield "", module
             elif id(module) not in children:
                 yield _unique(_variable_name(module) or type(module).__name__, taken), module

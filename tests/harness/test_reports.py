@@ -41,7 +41,7 @@ def test_small_samples_are_called_what_they_are():
     assert said.startswith("Inconclusive: naive failed on 2 of 20 seeds and safe on 0")
     assert "p = 0.5" in said
     assert "0 of 20 still allows a true failure rate of 16%" in said
-    assert "about 80 seeds" in said
+    assert "about 78 seeds" in said
     assert "+0.15 (95% interval +0.124 to +0.176, 18 pairs)" in said
 
 

@@ -54,6 +54,7 @@ def test_the_norm_is_taken_before_clipping_and_the_schedule_advances(trainer_for
 def test_reduced_precision_records_unscaled_values(trainer_for, precision):
     def first_step(*words):
         with trainer_for(*words) as trainer:
+            trainer.scaler.load_state_dict({**trainer.scaler.state_dict(), "scale": 256.0})
             trainer.train(until=1)
         return trainer.monitor.recent[0][1:3]
 
