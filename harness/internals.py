@@ -1,4 +1,4 @@
-"""Every use of torch's private interface. tests/test_internals.py checks each one."""
+"""Every use of torch's private interface. Each one has a test."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
