@@ -52,7 +52,7 @@ def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, m
     assert not cli.diagnose("replay", failure.id, "--variant", "safe")["failed"]
     cli.ok("report", "--html", tmp_path / "report.html")
     assert contents(Path()) == before
-    assert "0 runs to make" in cli.ok("scenario=toy", "seed=4..5").err
+    assert "0 runs to make" in cli.ok("scenario=toy", "seed=1..2").err
 
 
 def test_reading_never_migrates(project, cli):
