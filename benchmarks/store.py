@@ -61,8 +61,6 @@ def _slowest_view() -> float:
         app.query_params.update(page=page, settings=settings, seed=str(seed), variant="safe")
         taken.append(seconds(app.run))
         assert not app.exception
-    if os.environ.get("VERBOSE"):
-        print(taken)
     return max(taken)
 
 

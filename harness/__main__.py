@@ -1,6 +1,12 @@
+import gc
 import sys
 
 from .cli.main import main
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    # Most of what a command allocates is imported modules. Searching those for garbage, as they
+    # load and again at the exit, would take seconds.
+    gc.set_threshold(100_000)
+    status = main(sys.argv[1:])
+    gc.freeze()
+    sys.exit(status)

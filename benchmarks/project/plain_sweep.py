@@ -7,7 +7,7 @@ from small import Task
 for seed in range(20):
     torch.manual_seed(seed)
     task = Task()
-    optimizer = torch.optim.Adam(task.parameters())
+    optimizer = torch.optim.SGD(task.parameters())
     with mlflow.start_run():
         mlflow.log_param("seed", seed)
         for step, batch in zip(range(600), task.batches(torch.Generator()), strict=False):

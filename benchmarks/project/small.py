@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 
 def perceptron() -> tuple[nn.Module, Tensor]:
-    layers = [nn.Linear(32, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
-    return nn.Sequential(*layers), torch.randn(16, 64, 32)
+    layers = [nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)]
+    return nn.Sequential(*layers), torch.randn(16, 32, 32)
 
 
 def convolutional() -> tuple[nn.Module, Tensor]:

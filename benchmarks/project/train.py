@@ -10,7 +10,7 @@ WARM_UP = 5
 
 steps = int(sys.argv[1])
 task = Task(is_convolutional=sys.argv[2] == "convolutional")
-optimizer = torch.optim.Adam(task.parameters())
+optimizer = torch.optim.SGD(task.parameters())
 for step, batch in zip(range(-WARM_UP, steps), task.batches(torch.Generator()), strict=False):
     if step == 0:
         started = time.perf_counter()

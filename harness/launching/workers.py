@@ -17,14 +17,12 @@ from .devices import Slot
 
 T = TypeVar("T")
 
-# Workers are forked from a server that has imported these once. Optimizers import the second.
-_PRELOADED = ["torch", "torch._dynamo", "pyarrow.parquet", "harness.training.run"]
 _CONTEXT = multiprocessing.get_context("forkserver")
 
 
 def warm_up() -> None:
     """Start importing torch for the workers, while this process goes on with other things."""
-    _CONTEXT.set_forkserver_preload(_PRELOADED)
+    _CONTEXT.set_forkserver_preload([f"{__package__}.preload"])
     # The server inherits this. Ctrl-C must not make it print a traceback while it imports.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

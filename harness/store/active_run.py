@@ -8,8 +8,7 @@ from .. import artifacts, records
 from ..diagnosis import Diagnosis
 from ..journal import Row, Step
 from . import keys
-from .client import load_mlflow
-from .writer import step_metrics
+from .client import load_mlflow, log_steps
 
 _FLUSH_SECONDS = 2.0
 
@@ -58,6 +57,6 @@ class ActiveRunLogger:
     def _send(self) -> None:
         # Rows are dropped only once they are stored, so a failed batch goes with the next one.
         rows = self._rows[:]
-        self._client.log_batch(self._run_id, step_metrics(rows, self._sent), synchronous=True)
+        log_steps(self._client, self._run_id, rows, self._sent)
         del self._rows[: len(rows)]
         self._sent += len(rows)

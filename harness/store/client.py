@@ -2,11 +2,13 @@
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..errors import StoreError, UsageError
+from ..journal import Row
+from . import keys
 from .location import Location, redact
 from .model import Run, unclamped
 
@@ -69,6 +71,12 @@ def explained(location: Location, doing: str) -> Iterator[None]:
         raise StoreError(
             f"cannot {doing} the store {location}: {reason}. {_cure(reason)}"
         ) from None
+
+
+def log_steps(client: "MlflowClient", run_id: str, rows: Sequence[Row], first_step: int) -> None:
+    metric = load_mlflow().entities.Metric
+    metrics = [metric(*point) for point in keys.step_metrics(rows, first_step)]
+    client.log_batch(run_id, metrics, synchronous=True)
 
 
 def as_run(entity: Any) -> Run:

@@ -1,11 +1,12 @@
 """A run as MLflow's params, tags and metrics. docs/store.md lists these keys."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ..diagnosis import Diagnosis
 from ..errors import FORMAT_VERSION
+from ..journal import Row
 from ..runs import COUNTED, RunResult, RunSpec
 from .location import redact
 from .outbox import Label
@@ -31,6 +32,14 @@ def starting_tags(label: Label, attempt: str) -> dict[str, str]:
         "attempt": attempt,
         **label.provenance,
     }
+
+
+def step_metrics(rows: Sequence[Row], first_step: int) -> Iterator[tuple[str, float, int, int]]:
+    """Key, value, timestamp and step: the arguments of MLflow's `Metric`."""
+    for step, row in enumerate(rows, first_step):
+        yield "loss", row.loss, row.milliseconds, step
+        yield "grad_norm", row.grad_norm, row.milliseconds, step
+        yield "nonfinite", float(row.nonfinite), row.milliseconds, step
 
 
 def closing_tags(result: RunResult) -> dict[str, str]:

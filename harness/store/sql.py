@@ -15,7 +15,7 @@ import sqlalchemy
 from .location import Location
 from .model import Run, unclamped
 
-_BUSY_SECONDS = 30
+BUSY_SECONDS = 30
 _OUR_RUNS = """
     SELECT r.run_uuid FROM runs r
     JOIN tags t ON t.run_uuid = r.run_uuid AND t.key = 'format_version'
@@ -73,7 +73,7 @@ class SqlSource:
 
 def _open_for_reading(file: Path) -> sqlite3.Connection:
     # Unlike ro, rw lets SQLite roll back what a killed writer left half done. It creates nothing.
-    connection = sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=_BUSY_SECONDS)
+    connection = sqlite3.connect(f"{file.as_uri()}?mode=rw", uri=True, timeout=BUSY_SECONDS)
     connection.execute("PRAGMA query_only = ON")
     return connection
 

@@ -8,17 +8,18 @@ from typing import Any
 
 from .. import artifacts
 from ..errors import StoreError
-from ..journal import Row, read_rows
+from ..journal import read_rows
 from ..runs import RunResult, RunSpec
 from . import keys
-from .client import as_run, check_reachable, connect, explained, load_mlflow
+from .bulk import insert_steps
+from .client import as_run, check_reachable, connect, explained, load_mlflow, log_steps
 from .creation import creation_lock, prepare_sqlite
 from .location import Location
 from .model import RUNNING, Run
 from .outbox import Parcel
 
 _STEPS_A_BATCH = 330  # three metrics each, and MLflow takes 1,000 at a time
-_STEP_METRICS = ("loss", "grad_norm", "nonfinite")
+_STEPS_AN_INSERT = 5000  # few enough that no reader waits long
 
 
 class Writer:
@@ -102,11 +103,16 @@ class Writer:
         return run_id
 
     def _send_steps(self, run_id: str, parcel: Parcel) -> None:
-        while rows := read_rows(parcel.folder, parcel.steps_sent, _STEPS_A_BATCH):
-            metrics = step_metrics(rows, parcel.steps_sent)
-            self._client.log_batch(run_id, metrics=metrics, synchronous=True)
+        file = self.location.file
+        most = _STEPS_AN_INSERT if file else _STEPS_A_BATCH
+        while rows := read_rows(parcel.folder, parcel.steps_sent, most):
+            inserted = 0
+            if file:  # the last step still goes through MLflow, which keeps the latest values
+                inserted = len(rows) - 1
+                insert_steps(file, run_id, rows[:inserted], parcel.steps_sent)
+            log_steps(self._client, run_id, rows[inserted:], parcel.steps_sent + inserted)
             parcel.steps_sent += len(rows)
-            if len(rows) < _STEPS_A_BATCH:
+            if len(rows) < most:
                 break
 
     def _close(self, run_id: str, parcel: Parcel, result: RunResult) -> None:
@@ -154,15 +160,6 @@ class Writer:
 
     def _is_deleted(self, run_id: str) -> bool:
         return bool(self._client.get_run(run_id).info.lifecycle_stage != "active")
-
-
-def step_metrics(rows: Sequence[Row], first_step: int) -> list[Any]:
-    metric = load_mlflow().entities.Metric
-    return [
-        metric(key, float(value), row.milliseconds, step)
-        for step, row in enumerate(rows, first_step)
-        for key, value in zip(_STEP_METRICS, row[1:], strict=True)
-    ]
 
 
 def _now() -> str:

@@ -1,5 +1,5 @@
 task: {_target_: small.Task}
-optimizer: {_target_: torch.optim.Adam, lr: 1.0e-3}
+optimizer: {_target_: torch.optim.SGD, lr: 1.0e-3}
 steps: 600
 variants:
   naive: {task: {fail_at: 1000}}
