@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import altair as alt
 import streamlit as st
 
 from harness.reports.html import parts
@@ -10,10 +11,14 @@ from harness.reports.tables import to_csv
 
 
 def chart(drawn: Any, **options: Any) -> None:
+    """Like `st.altair_chart`, which spends half of a page's time validating the chart."""
     if drawn is None:
         st.caption("Nothing to draw yet.")
-    else:
-        st.altair_chart(drawn, width="stretch", **options)
+        return
+    rows, drawn.data = drawn.data, alt.NamedData("rows")
+    specification = {**drawn.to_dict(validate=False), "config": {}}
+    specification["datasets"] = {**specification.get("datasets", {}), "rows": rows}
+    st.vega_lite_chart(specification, width="stretch", **options)
 
 
 def section(title: str, note: str = "") -> None:

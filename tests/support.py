@@ -42,21 +42,25 @@ class Done:
             assert phrase in self.err
 
 
-class Cli:
+def call_main(*words):
     """The command line, in this process. Its workers are real ones."""
+    handler, path = signal.getsignal(signal.SIGTERM), list(sys.path)
+    try:
+        return main([str(word) for word in words])
+    finally:
+        signal.signal(signal.SIGTERM, handler)
+        sys.path[:] = path
+
+
+class Cli:
+    """`call_main`, with what it printed."""
 
     def __init__(self, capfd):
         self._capfd = capfd
 
     def __call__(self, *words):
         self._capfd.readouterr()
-        handler, path = signal.getsignal(signal.SIGTERM), list(sys.path)
-        try:
-            status = main([str(word) for word in words])
-        finally:
-            signal.signal(signal.SIGTERM, handler)
-            sys.path[:] = path
-        return Done(status, *self._capfd.readouterr())
+        return Done(call_main(*words), *self._capfd.readouterr())
 
     def ok(self, *words):
         done = self(*words)

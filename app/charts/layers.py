@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from harness.reports.axis import LogAxis
+from harness.reports.charts import tooltips
 
 _HEAT_COLUMNS, _HEAT_ROWS = 100, 48
 _OFF_SCALE = {"0": "#999999", "inf": "#CC79A7", "NaN": "#D55E00"}
@@ -43,11 +44,11 @@ def heat_map(norms: pd.DataFrame) -> Any:
         .mark_rect()
         .encode(
             x=alt.X("step:Q", title="step").scale(nice=False).axis(tickMinStep=1, format=",d"),
-            x2="until:Q",
+            x2=alt.X2("until:Q"),
             y=alt.Y("layer:N", title=None)
             .scale(domain=names)
             .axis(labelLimit=320, labelOverlap=False),
-            tooltip=["layer:N", "step:Q", "norm:N"],
+            tooltip=tooltips("layer:N", "step:Q", "norm:N"),
         )
     )
     size = alt.Color("size:Q", title="norm").scale(type="log", scheme="viridis").legend(format="~g")

@@ -7,7 +7,7 @@ from typing import Any
 import altair as alt
 import pandas as pd
 
-from harness.reports.charts import HEIGHT, by_variant, share_y
+from harness.reports.charts import HEIGHT, by_variant, share_y, tooltips
 from harness.reports.palette import Colours
 from harness.reports.summary import Summary
 from harness.store.model import Run
@@ -53,7 +53,7 @@ def outcome_grid(runs: Sequence[Run], colours: Colours) -> Any:
             y=alt.Y("row:N", title=None, sort=lines).axis(labelOverlap=False),
             shape=alt.Shape("outcome:N", scale=shapes, legend=legend),
             color=by_variant(colours, variants).legend(None),
-            tooltip=["variant:N", "seed:Q", "outcome:N", "onset:N"],
+            tooltip=tooltips("variant:N", "seed:Q", "outcome:N", "onset:N"),
         )
         .add_params(alt.selection_point(name="picked", fields=["run"]))
         .properties(height=110 + 26 * len(lines))
@@ -79,7 +79,7 @@ def scores_chart(runs: Sequence[Run], colours: Colours, min_score: float | None)
         ),
         yOffset=alt.YOffset("seed:O"),
         color=by_variant(colours, variants).legend(None),
-        tooltip=["variant:N", "seed:Q", alt.Tooltip("score:Q", format=".4~g")],
+        tooltip=tooltips("variant:N", "seed:Q", alt.Tooltip("score:Q", format=".4~g")),
     )
     layers = [dots]
     if min_score is not None:
@@ -112,9 +112,11 @@ def rates_chart(rows: Sequence[Summary], setting: str, colours: Colours) -> Any:
         .scale(paddingInner=0.8, paddingOuter=0.4),
         xOffset=alt.XOffset("variant:N", sort=variants),
         color=by_variant(colours, variants),
-        tooltip=["setting:N", "variant:N", alt.Tooltip("rate:Q", format=".0%"), "runs:Q"],
+        tooltip=tooltips("setting:N", "variant:N", alt.Tooltip("rate:Q", format=".0%"), "runs:Q"),
     )
-    intervals = base.mark_rule(strokeWidth=2).encode(y=share_y("low", "failure rate"), y2="high:Q")
+    intervals = base.mark_rule(strokeWidth=2).encode(
+        y=share_y("low", "failure rate"), y2=alt.Y2("high:Q")
+    )
     points = base.mark_circle(size=110, opacity=1).encode(y=share_y("rate", "failure rate"))
     return alt.layer(intervals, points, data=frame).properties(height=HEIGHT)
 

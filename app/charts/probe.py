@@ -9,7 +9,7 @@ import pandas as pd
 
 from harness.probing.model import Probe, Trace
 from harness.reports.axis import LogAxis
-from harness.reports.charts import log_y
+from harness.reports.charts import log_y, tooltips
 
 _LINEAR_UP_TO = 1e4
 _MOST_TICKS = 7
@@ -31,8 +31,8 @@ def probe_chart(probe: Probe, trace: Trace, quantity: str, colour: str) -> Any:
         }
     )
     x = _input_axis(probe.input, trace.inputs[0], trace.inputs[-1])
-    line = alt.Chart(frame).mark_line(color=colour, strokeWidth=2)
-    line = line.encode(x=x, y=log_y(axis, values, quantity), detail="stretch:N")
+    line = alt.Chart().mark_line(color=colour, strokeWidth=2)
+    line = line.encode(x=x, y=log_y(axis, values, quantity), detail=alt.Detail("stretch:N"))
     bands = []
     for problem, (shade, opacity) in _SHADES.items():
         regions = [r for r in trace.regions if (r.quantity, r.problem) == (quantity, problem)]
@@ -42,8 +42,9 @@ def probe_chart(probe: Probe, trace: Trace, quantity: str, colour: str) -> Any:
             band = alt.Chart(spans).mark_rect(
                 color=shade, stroke=shade, strokeWidth=2, opacity=opacity
             )
-            bands.append(band.encode(x=x, x2="x2:Q", tooltip=[f"{problem}:N"]))
-    return alt.layer(*bands, line.encode(tooltip=["x:Q", f"{quantity}:N"])).properties(height=240)
+            bands.append(band.encode(x=x, x2=alt.X2("x2:Q"), tooltip=tooltips(f"{problem}:N")))
+    line = line.encode(tooltip=tooltips("x:Q", f"{quantity}:N"))
+    return alt.layer(*bands, line, data=frame).properties(height=240)
 
 
 def _input_axis(title: str, low: float, high: float) -> alt.X:

@@ -1,20 +1,25 @@
-"""Usage: train.py STEPS perceptron|convolutional. Prints the seconds of a step, start-up aside."""
+"""Usage: train.py BLOCKS STEPS perceptron|convolutional. Prints the seconds of a step.
+
+The figure is that of the fastest block of steps, which leaves out start-up and other processes.
+"""
 
 import sys
 import time
+from itertools import islice
 
 import torch
 from small import Task
 
-WARM_UP = 5
-
-steps = int(sys.argv[1])
-task = Task(is_convolutional=sys.argv[2] == "convolutional")
+blocks, steps = int(sys.argv[1]), int(sys.argv[2])
+task = Task(is_convolutional=sys.argv[3] == "convolutional")
 optimizer = torch.optim.SGD(task.parameters())
-for step, batch in zip(range(-WARM_UP, steps), task.batches(torch.Generator()), strict=False):
-    if step == 0:
-        started = time.perf_counter()
-    optimizer.zero_grad()
-    task(batch).backward()
-    optimizer.step()
-print((time.perf_counter() - started) / steps)
+batches = task.batches(torch.Generator())
+taken = []
+for _ in range(blocks):
+    started = time.perf_counter()
+    for batch in islice(batches, steps):
+        optimizer.zero_grad()
+        task(batch).backward()
+        optimizer.step()
+    taken.append(time.perf_counter() - started)
+print(min(taken) / steps)

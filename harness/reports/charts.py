@@ -29,6 +29,11 @@ def by_variant(colours: Colours, shown: Sequence[str]) -> alt.Color:
     return alt.Color("variant:N", scale=scale, legend=legend)
 
 
+def tooltips(*fields: str | alt.Tooltip) -> list[alt.Tooltip]:
+    """Altair takes 10 ms to turn a bare string into a channel, so no chart passes it one."""
+    return [alt.Tooltip(field) if isinstance(field, str) else field for field in fields]
+
+
 def share_y(field: str, title: str) -> alt.Y:
     return alt.Y(f"{field}:Q", title=title, stack=None).axis(format="%").scale(domain=[0, 1])
 
@@ -71,12 +76,12 @@ def survival_chart(group: Group, variants: Sequence[str], colours: Colours) -> A
     frame = pd.DataFrame(rows).reset_index()
     base = alt.Chart().encode(x=_STEP, color=by_variant(colours, variants))
     band = base.mark_area(interpolate="step-after", opacity=0.16).encode(
-        y=share_y("low", "runs still finite"), y2="high:Q"
+        y=share_y("low", "runs still finite"), y2=alt.Y2("high:Q")
     )
     line = base.mark_line(interpolate="step-after", strokeWidth=2.5).encode(
         y=share_y("share", "runs still finite"),
-        order="index:Q",
-        tooltip=["variant:N", "step:Q", alt.Tooltip("share:Q", format=".0%")],
+        order=alt.Order("index:Q"),
+        tooltip=tooltips("variant:N", "step:Q", alt.Tooltip("share:Q", format=".0%")),
     )
     return alt.layer(band, line, data=frame).properties(height=HEIGHT)
 
@@ -111,10 +116,10 @@ def curves_chart(
         x=_STEP,
         y=log_y(axis, values, f"{title} (log scale)"),
         color=by_variant(colours, [run.variant for run in runs]),
-        tooltip=["variant:N", "seed:Q", "step:Q", "value:N"],
+        tooltip=tooltips("variant:N", "seed:Q", "step:Q", "value:N"),
     )
     opacity = 0.9 if len(runs) <= 2 else 0.35
-    lines = base.mark_line(strokeWidth=1, opacity=opacity).encode(detail="seed:N")
+    lines = base.mark_line(strokeWidth=1, opacity=opacity).encode(detail=alt.Detail("seed:N"))
     dots = base.mark_circle(size=18).transform_filter("datum.mark === 'off scale'")
     crosses = base.mark_point(shape="cross", angle=45, size=90, filled=True, opacity=1)
     crosses = crosses.transform_filter("datum.mark === 'onset'")

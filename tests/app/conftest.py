@@ -1,10 +1,10 @@
 import shutil
-import subprocess
+from contextlib import chdir
 
 import pytest
 import yaml
 
-from tests.support import HARNESS, ROOT
+from tests.support import ROOT, call_main
 
 HOSTILE = "**b** ![i](http://127.0.0.1:9/i.png) <img src=x onerror=alert(1)> :smile:"
 
@@ -21,8 +21,6 @@ def swept(tmp_path_factory, empty_database):
     variants[HOSTILE] = {"task": {**variants["safe"]["task"], "blank": HOSTILE}}
     file.write_text(yaml.safe_dump({**config, "probe": {"op": "root", "range": [0, 4]}}))
     sweep = ["scenario=toy", "seed=0..7", f"variant=naive,safe,{HOSTILE}"]
-    done = subprocess.run(
-        [*HARNESS, *sweep, "scenario.optimizer.lr=1e-3,1e-2"], cwd=folder, capture_output=True
-    )
-    assert done.returncode == 1, done.stderr
+    with chdir(folder):
+        assert call_main(*sweep, "scenario.optimizer.lr=1e-3,1e-2") == 1
     return folder

@@ -18,6 +18,22 @@ for step in range({steps}):
     model(torch.randn(4, 3) * {keep}).square().sum().sqrt().backward()
     opt.step()
 """
+PHRASES = {
+    "sgd_divergence": ["[divergence]", "step 6: loss"],
+    "csv_missing_value": ["[bad data]", "shape [8, 2]", "rows [5]", "at [93, 1]"],
+    "distill_empty_response": ["[0/0]", "harmless: -inf from masked_fill"],
+    "adam_fp16_eps": ["[epsilon underflow]", "float16"],
+    "normalize_zero_fp16": ["[epsilon underflow]"],
+    "checkpointed_decay": ["[masked branch]", "in module mixer"],
+    "mha_left_padding": ["[fully masked row]", "in module attention"],
+    "all_targets_ignored": ["[empty reduction]"],
+    "acos_saturated_cosine": ["[edge of domain]", "forward input = "],
+    "vae_logvar_overflow": ["[overflow]", "variance = logvar.exp()", "path: sqrt"],
+    "accumulation": ["step 9 (after 2 optimizer updates)"],
+    "harmless_log_beside_an_overflow": ["Confirmed by experiment", "from log at"],
+    "compiled": ["torch.compile was switched off"],
+    "scaler_hides_a_fault": ["[root at 0]", "skipped 16 steps"],
+}
 
 
 def truth_of(script):
@@ -42,37 +58,17 @@ def write(folder, text, keep=None, steps=400):
 
 
 @pytest.mark.parametrize("script", sorted(CASES.glob("*/*.py")), ids=lambda path: path.stem)
-def test_names_the_origin(cli, forked_scripts, script):
-    assert found_in(cli.diagnose("explain", script)) == truth_of(script)
+def test_names_the_origin_and_says_why(cli, forked_scripts, script, tmp_path):
+    file, truth = tmp_path / "diagnosis.json", truth_of(script)
+    done = cli("explain", "--json", file, script)
+    assert (found_in(json.loads(file.read_text())), done.status) == (truth, int(bool(truth)))
+    said = " ".join(done.out.split())
+    assert [phrase for phrase in PHRASES.get(script.stem, []) if phrase not in said] == []
 
 
 @pytest.mark.parametrize("script", sorted(CASES.glob("frameworks/*.py")), ids=lambda p: p.stem)
 def test_a_healthy_framework_script_stays_quiet_even_traced(cli, forked_scripts, script):
     assert not cli.diagnose("explain", "--trace-all", script, "--healthy")["failed"]
-
-
-@pytest.mark.parametrize(
-    ("name", "phrases"),
-    [
-        ("reported/sgd_divergence", ["[divergence]", "step 6: loss"]),
-        ("reported/csv_missing_value", ["[bad data]", "shape [8, 2]", "rows [5]", "at [93, 1]"]),
-        ("reported/distill_empty_response", ["[0/0]", "harmless: -inf from masked_fill"]),
-        ("reported/adam_fp16_eps", ["[epsilon underflow]", "float16"]),
-        ("reported/normalize_zero_fp16", ["[epsilon underflow]"]),
-        ("reported/checkpointed_decay", ["[masked branch]", "in module mixer"]),
-        ("reported/mha_left_padding", ["[fully masked row]", "in module attention"]),
-        ("reported/all_targets_ignored", ["[empty reduction]"]),
-        ("reported/acos_saturated_cosine", ["[edge of domain]", "forward input = "]),
-        ("reported/vae_logvar_overflow", ["[overflow]", "variance = logvar.exp()", "path: sqrt"]),
-        ("own/accumulation", ["step 9 (after 2 optimizer updates)"]),
-        ("own/harmless_log_beside_an_overflow", ["Confirmed by experiment", "from log at"]),
-        ("own/compiled", ["torch.compile was switched off"]),
-        ("own/scaler_hides_a_fault", ["[root at 0]", "skipped 16 steps"]),
-    ],
-)
-def test_says_why(cli, forked_scripts, name, phrases):
-    said = " ".join(cli("explain", CASES / f"{name}.py").out.split())
-    assert [phrase for phrase in phrases if phrase not in said] == []
 
 
 def test_runs_a_script_as_python_would_and_stops_it(tmp_path):

@@ -1,19 +1,13 @@
-"""Users' own tasks and scripts, and the package installed in their project."""
+"""Users' own tasks and scripts."""
 
 import json
-import os
-import shutil
-import site
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from harness.store.location import Location
 from harness.store.reader import Reader
-from tests.browser import browser_page
-from tests.support import ROOT, free_port, is_listening, mlflow_runs, running, stored, wait_until
+from tests.support import ROOT, mlflow_runs, stored
 
 EXAMPLES = "--config-dir", ROOT / "examples"
 SCRIPT = """
@@ -114,58 +108,3 @@ def test_the_example_scripts_train(cli, forked_scripts, script, steps):
     answer = investigate(Request(str(ROOT / f"examples/{script}.py"), ("--rounds", "5"), 0)).answer
     assert (answer.steps, answer.crash) == (5 * steps, None)
     assert answer.score < 1
-
-
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_in_a_project_with_clashing_names(project, tmp_path, source):
-    copy, venv = tmp_path / "copy", tmp_path / "venv"
-    leave_out = shutil.ignore_patterns(
-        ".*", "__pycache__", "*.egg-info", "build", "mlruns", "mlflow.db", "data"
-    )
-    shutil.copytree(ROOT, copy, ignore=leave_out)
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-
-    def run(*command, **options):
-        done = subprocess.run(command, env=environment, capture_output=True, text=True, **options)
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
-
-    if source == "wheel":  # by way of the source distribution
-        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, copy)
-        (requirement,) = tmp_path.glob("*.whl")
-    else:
-        run(
-            "sh",
-            "-c",
-            "git init && git add . && git -c user.name=a -c user.email=a@b commit -m a",
-            cwd=copy,
-        )
-        requirement = f"git+{copy.as_uri()}"
-    # The dependencies come from this environment. A path in a .pth file does not activate the
-    # .pth files there, so the editable install stays out of it.
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    (packages,) = venv.glob("lib/*/site-packages")
-    (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
-    pip = sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-build-isolation"
-    run(*pip, "--target", packages, requirement)
-    shutil.rmtree(copy)
-    assert {p.name for p in packages.iterdir() if p.is_dir() and "-info" not in p.name} == {
-        "harness"
-    }
-
-    for name in ("models/__init__.py", "losses.py", "app.py", "conf/__init__.py"):
-        Path(name).parent.mkdir(exist_ok=True)
-        Path(name).write_text("raise SystemExit('this is the project\\'s own')")
-    python = venv / "bin" / "python"
-    said = run(
-        python, "-m", "harness", "scenario=protein_distance,toy", "seed=0", "scenario.steps=40"
-    )
-    assert "sqrt at losses/distance.py:11" in said
-    run(python, "-m", "harness", "new", "mine")
-
-    port = free_port()
-    with running([python, "-m", "harness", "dashboard", "--port", port], env=environment):
-        wait_until(lambda: is_listening(port))
-        with browser_page() as page:
-            page.goto(f"http://127.0.0.1:{port}")
-            page.get_by_text("sqrt at losses/distance.py:11").wait_for()

@@ -13,6 +13,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.cli.sweep import _device
+from harness.planning.catalog import Catalog
+from harness.planning.composing import hydra_session
+from harness.planning.plan import plan
 from harness.store.location import Location
 from harness.store.outbox import count_waiting
 from tests.support import HARNESS, free_port, is_listening, losses, running, stored, wait_until
@@ -24,14 +28,7 @@ PASSWORD = "hunter2-secret"
 @contextmanager
 def mlflow_server(backend, artifacts, port):
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port]
-    command += [
-        "--backend-store-uri",
-        backend,
-        "--artifacts-destination",
-        artifacts,
-        "--workers",
-        1,
-    ]
+    command += ["--backend-store-uri", backend, "--artifacts-destination", artifacts, "--workers=1"]
     environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
     with running(command, env=environment, stdout=subprocess.DEVNULL) as server:
         wait_until(lambda: is_listening(port) or server.poll() is not None)
@@ -51,31 +48,9 @@ def postgres():
     with tempfile.TemporaryDirectory() as data:
         if user:
             shutil.chown(data, "nobody")
-        initdb = [
-            f"{programs[-1]}/initdb",
-            "-D",
-            data,
-            "-U",
-            "harness",
-            "-A",
-            "trust",
-            "-E",
-            "UTF8",
-            "-N",
-        ]
+        initdb = [f"{programs[-1]}/initdb", "-D", data, "-Uharness", "-Atrust", "-EUTF8", "-N"]
         subprocess.run(initdb, check=True, capture_output=True, cwd=data, **user)
-        command = [
-            f"{programs[-1]}/postgres",
-            "-D",
-            data,
-            "-h",
-            "127.0.0.1",
-            "-p",
-            port,
-            "-k",
-            data,
-            "-F",
-        ]
+        command = [f"{programs[-1]}/postgres", "-D", data, "-k", data, "-Fh127.0.0.1", "-p", port]
         with running(command, stdout=subprocess.DEVNULL, cwd=data, **user) as database:
             wait_until(lambda: is_listening(port))
             yield f"postgresql+psycopg2://harness:{PASSWORD}@127.0.0.1:{port}/postgres"
@@ -143,15 +118,8 @@ def test_a_server_that_is_down_or_silent_at_the_start(folder, cli, monkeypatch):
 def test_ray_gives_each_run_a_gpu(project, cli, tmp_path):
     """Ray calls outside addresses as it starts, so it gets a network with nothing but loopback."""
     pytest.importorskip("hydra_plugins.hydra_ray_launcher")
-    isolated = [
-        "unshare",
-        "--map-root-user",
-        "--net",
-        "sh",
-        "-c",
-        'ip link set lo up && exec "$@"',
-        "-",
-    ]
+    isolated = ["unshare", "--map-root-user", "--net"]
+    isolated += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     with suppress(FileNotFoundError):
         can_isolate = subprocess.run([*isolated, "true"]).returncode == 0
     if not (shutil.which("unshare") and can_isolate):
@@ -175,3 +143,11 @@ def test_ray_gives_each_run_a_gpu(project, cli, tmp_path):
     assert "safe gets through 1 of the 1 failing steps" in said
     assert losses() == expected
     assert {run.tags["device.visible"] for run in stored()} == {"0", "1"}
+
+
+@pytest.mark.parametrize("launcher", ["slurm", "ray_gpu"])
+def test_the_cluster_configs_plan_for_gpus_though_this_machine_may_have_none(folder, launcher):
+    catalog = Catalog.discover(None)
+    with hydra_session(catalog):
+        jobs = plan([*SWEEP, f"hydra/launcher={launcher}"], catalog, _device).jobs
+    assert {job.spec.device for job in jobs} == {"cuda"}
