@@ -73,7 +73,7 @@ def test_missing_residues_keep_their_place(tmp_path):
             "no protein",
         ),
         (b"", "no protein"),
-        (gzip.compress(PLAIN.encode())[:-20], "cannot be read"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-20], "cannot be read"),
         (b"data_x\nloop_\n_a.b\n_a.c\n1", "cannot be read"),
     ],
 )
