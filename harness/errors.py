@@ -25,6 +25,8 @@ def unknown(kind: str, name: str, known: Iterable[str], list_all: bool = True) -
 
 def describe(error: BaseException) -> str:
     """An exception in one line."""
+    if isinstance(error, SystemExit):
+        return f"it called sys.exit({error.code!r})"
     message = " ".join(str(error).split())[:600]
     if isinstance(error, UsageError):
         return message

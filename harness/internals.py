@@ -6,17 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.data._utils import fetch
-
-__all__ = ["tree_leaves"]
 
 FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 MODULE_CALL = nn.Module._call_impl.__code__
 ENGINE_ENTRY = torch.autograd.graph._engine_run_backward.__code__
 
 foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
+tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 
 

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from .artifacts import LAYER_NORMS
 
 STEPS = "steps.bin"
+ONSET = "onset"  # an empty file, which shows that training has failed and is being diagnosed
 
 _ROW = struct.Struct("<qdd?")
 _FLUSH_SECONDS = 0.5

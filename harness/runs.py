@@ -1,6 +1,7 @@
 """What a run is asked to do, and how it ended."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -46,6 +47,7 @@ class RunResult:
     cured: bool | None = None  # whether the failing step is finite with the safe variant
     skipped_steps: int = 0  # by loss scaling
     reason: str = ""  # of an error
+    loss_digest: str = ""  # equal for runs whose losses are, bit for bit
     provenance: dict[str, str] = field(default_factory=dict)
 
 
@@ -63,6 +65,17 @@ def apply_variant(config: Config, variant: str) -> Config:
         is_section = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = {**merged[key], **value} if is_section else value
     return merged
+
+
+def targets(node: Any) -> Iterator[str]:
+    """Every `_target_` in a config."""
+    if isinstance(node, dict):
+        if isinstance(node.get("_target_"), str):
+            yield node["_target_"]
+        node = list(node.values())
+    if isinstance(node, list):
+        for item in node:
+            yield from targets(item)
 
 
 def judge_finite(score: float | None, min_score: float | None) -> Outcome:

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -6,6 +7,7 @@ import pytest
 
 from tests.support import ROOT, Cli
 
+gc.set_threshold(100_000)  # as `python -m harness` does
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["PYTHONPATH"] = str(ROOT)
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -49,6 +51,6 @@ def cli(capfd):
 def forked_scripts(monkeypatch):
     """Run scripts in forks of a process that has torch, which saves four seconds each time."""
     from harness.scripts import driver
-    from tests.support import run_script_in_fork
+    from tests.forks import run_script_in_fork
 
     monkeypatch.setattr(driver, "_run", run_script_in_fork)

@@ -12,13 +12,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import records
 from harness.cli.main import main
-from harness.launching.workers import call_apart
 from harness.planning.catalog import Catalog
 from harness.planning.composing import hydra_session
 from harness.planning.plan import plan
-from harness.scripts.protocol import Answer
 from harness.store.location import Location
 from harness.store.model import Run
 from harness.store.reader import Reader
@@ -150,27 +147,3 @@ def running(command, **options):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(p.pid, signal.SIGKILL)
-
-
-def run_script_in_fork(request, environment, quiet):
-    from concurrent.futures.process import BrokenProcessPool
-
-    from harness.errors import UsageError
-
-    with tempfile.TemporaryDirectory() as scratch:
-        question, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
-        records.save(request, question)
-        with suppress(UsageError, BrokenProcessPool):  # the script's process may exit outright
-            call_apart(_script_main, question, answer)
-        return records.load(Answer, answer)
-
-
-def _script_main(question, answer):
-    import multiprocessing
-
-    from harness.scripts.child import main
-
-    multiprocessing.process._parent_process = None  # as in a process of its own
-    multiprocessing.current_process().name = "MainProcess"
-    sys.argv[1:] = [str(question), str(answer)]
-    main()

@@ -9,7 +9,7 @@ from harness.reports.comparison import compare
 from harness.reports.groups import Group
 from harness.reports.html import parts
 from harness.reports.summary import Summary, summarise
-from harness.reports.tables import as_csv, cure_tally, runs_as_csv
+from harness.reports.tables import as_csv, remarks, runs_as_csv
 from harness.store.model import Run
 
 from .. import charts, selection, widgets
@@ -36,12 +36,12 @@ def show(contents: Contents) -> None:
 
 
 def _show_verdict(group: Group, rows: Sequence[Summary], runs: Sequence[Run]) -> None:
+    said = [line for row in rows for line in remarks(row)]
     if len(rows) == 2:
         comparison = compare(group, rows[0].variant, rows[1].variant)
-        tallies = [tally for row in rows if (tally := cure_tally(row))]
-        st.html(parts().statement(comparison.verdict, [*comparison.caveats, *tallies]))
+        st.html(parts().statement(comparison.verdict, [*comparison.caveats, *said]))
     else:
-        st.html(parts().statement("A verdict needs two variants that have run on the same seeds."))
+        st.html(parts().statement("A verdict needs two variants on the same seeds.", said))
     st.html(parts().summary_table(rows, group.colours))
     with st.container(horizontal=True):
         if examples := [row.origins[0].example for row in rows if row.origins]:

@@ -38,9 +38,17 @@ def run(options: Namespace) -> int:
     else:
         diagnosis = Diagnosis(failed=False).noting("The run stayed finite: no step was stored.")
     if stored.failed and chosen.variant != spec.variant:
-        verdict = "does not cure" if diagnosis.failed else "cures"
-        diagnosis = diagnosis.noting(f"{chosen.variant} {verdict} step {stored.onset_step}.")
+        is_same_step = reader.artifact(stored, artifacts.SNAPSHOT) is not None
+        diagnosis = diagnosis.noting(_verdict(diagnosis, chosen.variant, stored, is_same_step))
     return conclude(diagnosis, options.json)
+
+
+def _verdict(diagnosis: Diagnosis, variant: str, stored: Run, is_same_step: bool) -> str:
+    step = stored.onset_step
+    if is_same_step:
+        return f"{variant} {'does not cure' if diagnosis.failed else 'cures'} step {step}."
+    fate = f"fails at step {diagnosis.step}" if diagnosis.failed else f"gets past step {step}"
+    return f"Trained from the same seed, and so on weights of its own, {variant} {fate}."
 
 
 def _spec(reader: Reader, stored: Run, config_dir: Path | None) -> RunSpec:

@@ -1,22 +1,18 @@
 """The main job: plan a sweep, make the runs that the store lacks, and print the verdict."""
 
+import time
 from argparse import Namespace
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from typing import TYPE_CHECKING
 
-from ..errors import StoreError
 from ..planning.catalog import Catalog
 from ..runs import RunSpec
 from ..store.location import Location
 from .output import say
 
 if TYPE_CHECKING:
-    from omegaconf import DictConfig
-
     from ..planning.plan import Plan
-    from ..store.model import Run
     from ..store.writer import Writer
 
 
@@ -28,12 +24,13 @@ def run(options: Namespace) -> int:
             catalog.file_of(name)
     location = Location.current()
 
+    from ..launching.placement import device_for
     from ..launching.workers import warm_up
     from ..planning.composing import hydra_session
     from ..planning.plan import plan
 
     with hydra_session(catalog):
-        planned = plan(options.overrides, catalog, _device)
+        planned = plan(options.overrides, catalog, device_for)
         if options.cfg:
             return _print_config(planned.jobs[0].spec)
         warm_up()
@@ -43,12 +40,13 @@ def run(options: Namespace) -> int:
 def _sweep(plan: "Plan", location: Location) -> int:
     from ..launching import dispatch
     from ..launching.launcher import SweepTask
+    from ..launching.placement import is_cluster
     from ..launching.provenance import sweep_provenance
     from ..store.reader import Reader
     from .progress import Display
 
     config = plan.config
-    if location.file and dispatch.is_cluster(config):
+    if location.file and is_cluster(config):
         say(
             f"warning: the store {location} is SQLite, which jobs on several machines cannot share "
             "safely. Set MLFLOW_TRACKING_URI to an MLflow server."
@@ -62,13 +60,16 @@ def _sweep(plan: "Plan", location: Location) -> int:
         f"{len(jobs)} runs to make, into {location}."
         + (f" {skipped} have already ended; force=true repeats them." if skipped else "")
     )
-    _keep_latest(plan, stored, writer)
+    # Going back to earlier settings makes them the latest, though no run may be left to make.
+    requested, pools = str(int(time.time() * 1000)), {run.key[:2]: run for run in stored}
+    for pool in {job.spec.key[:2] for job in plan.jobs} & pools.keys():
+        writer.mark_requested(pools[pool], requested)
 
     specs = [job.spec for job in jobs]
     results = []
     if jobs:
         with Display(len(jobs)) as display:
-            provenance = sweep_provenance(specs[0].import_roots[0])
+            provenance = {**sweep_provenance(specs[0].import_roots[0]), "requested": requested}
             task = SweepTask(specs, provenance, config.time_limit, location, display)
             results = dispatch.launch(config, jobs, task)
 
@@ -79,31 +80,10 @@ def _sweep(plan: "Plan", location: Location) -> int:
     return int(any(result.outcome == "error" for result in results))
 
 
-def _device(config: "DictConfig") -> str:
-    from ..launching import dispatch
-    from ..launching.devices import choose_device
-
-    if config.device == "cpu":
-        return "cpu"
-    if dispatch.is_cluster(config):  # the GPUs are elsewhere
-        return "cuda" if config.device == "cuda" or dispatch.asks_for_gpus(config) else "cpu"
-    return choose_device(config.device, _gpu_count())
-
-
-@cache
-def _gpu_count() -> int:
-    from ..launching.devices import has_gpu_driver
-    from ..launching.preflight import count_gpus
-    from ..launching.workers import call_apart
-
-    return call_apart(count_gpus) if has_gpu_driver() else 0
-
-
 def _check_and_open(specs: Sequence[RunSpec], location: Location) -> "Writer":
     """Check the scenario's code while the store is opened, and deliver what was left waiting."""
     from ..launching.preflight import check_targets
     from ..launching.workers import call_apart
-    from ..store.outbox import abandoned
     from ..store.writer import Writer
 
     distinct = list({(spec.scenario, spec.settings, spec.variant): spec for spec in specs}.values())
@@ -114,25 +94,9 @@ def _check_and_open(specs: Sequence[RunSpec], location: Location) -> "Writer":
     checked.result()
     for spec in distinct:
         writer.experiment(spec.scenario)
-    for parcel in abandoned(location.outbox):
-        try:
-            writer.deliver(parcel)
-            parcel.discard()
-        except StoreError as error:  # one run that the store refuses must not block all others
-            say(f"warning: an earlier run still waits in {parcel.folder}: {error}")
+    for trouble in writer.deliver_abandoned():
+        say(f"warning: {trouble}")
     return writer
-
-
-def _keep_latest(plan: "Plan", stored: "Sequence[Run]", writer: "Writer") -> None:
-    """Going back to earlier settings makes them the latest, though no run may be left to make."""
-    from ..store.model import latest_settings
-
-    latest = latest_settings(stored)
-    asked = {job.spec.key[:2] for job in plan.jobs}
-    for scenario, settings in {job.spec.scenario: job.spec.settings for job in plan.jobs}.items():
-        run = next((run for run in stored if run.key[:2] == (scenario, settings)), None)
-        if run and (scenario, latest[scenario]) not in asked:
-            writer.mark_requested(run)
 
 
 def _print_config(spec: RunSpec) -> int:

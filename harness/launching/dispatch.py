@@ -9,35 +9,21 @@ from hydra.core.plugins import Plugins
 from hydra.core.utils import JobReturn, JobStatus
 from hydra.plugins.launcher import Launcher
 from hydra.types import HydraContext
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from ..errors import describe
 from ..planning.plan import Job
 from ..runs import RunResult
 from .devices import usable_cores
 from .launcher import PoolLauncher, SweepTask
-
-_GPU_KEYS = ("gpus_per_node", "gpus_per_task", "gres", "ray.remote.num_gpus")
-
-
-def is_pool(config: DictConfig) -> bool:
-    return str(config.hydra.launcher._target_).endswith(PoolLauncher.__name__)
-
-
-def is_cluster(config: DictConfig) -> bool:
-    target = str(config.hydra.launcher._target_)
-    return "Slurm" in target or "Ray" in target
-
-
-def asks_for_gpus(config: DictConfig) -> bool:
-    return any(OmegaConf.select(config.hydra.launcher, key, default=None) for key in _GPU_KEYS)
+from .placement import is_cluster
 
 
 def launch(config: DictConfig, jobs: Sequence[Job], task: SweepTask) -> list[RunResult]:
     """Run `jobs`, which are `task.specs`. Needs `hydra_session`."""
     overrides = [job.overrides for job in jobs]
     context = HydraContext(GlobalHydra.instance().config_loader(), Callbacks(config))
-    if is_pool(config):
+    if str(config.hydra.launcher._target_).endswith(PoolLauncher.__name__):
         launcher: Launcher = PoolLauncher(config.hydra.launcher.runs_per_gpu)
         launcher.setup(hydra_context=context, task_function=task, config=config)
         return [job.return_value for job in launcher.launch(overrides, 0)]
@@ -54,9 +40,8 @@ def launch(config: DictConfig, jobs: Sequence[Job], task: SweepTask) -> list[Run
         try:
             ended = [_result(job) for job in launcher.launch(batch, first)]
         except Exception as error:
-            ended = [RunResult("error", reason=f"the launcher failed: {describe(error)}")] * len(
-                batch
-            )
+            reason = f"the launcher failed: {describe(error)}"
+            ended = [RunResult("error", reason=reason)] * len(batch)
         for job, result in zip(jobs[first:], ended, strict=False):
             if task.listener:
                 task.listener.ended(job.spec, result)

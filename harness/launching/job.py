@@ -10,6 +10,7 @@ from pathlib import Path
 
 from .. import artifacts
 from ..errors import UsageError, describe
+from ..files import is_engine, is_installed
 from ..runs import RunResult, RunSpec
 from ..store.outbox import write_result
 from . import packing
@@ -25,8 +26,7 @@ def perform(spec: RunSpec, folder: Path) -> None:
         except BaseException as error:  # sys.exit too
             traceback.print_exc()
             result = RunResult("error", reason=_reason(error, spec))
-    packing.pack_outputs(result, folder)
-    write_result(folder, result)
+    write_result(folder, packing.pack_outputs(result, folder))
     gc.collect()  # a finished run's graphs and hooks hold cycles, and with them its tensors
 
 
@@ -66,14 +66,8 @@ def _run(spec: RunSpec, folder: Path) -> RunResult:
 def _reason(error: BaseException, spec: RunSpec) -> str:
     if isinstance(error, UsageError):
         return str(error)
-    reason = (
-        f"it called sys.exit({error.code!r})" if isinstance(error, SystemExit) else describe(error)
-    )
-    engine = str(Path(__file__).parents[1]) + os.sep
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        is_own = frame.filename.startswith(spec.import_roots) and not frame.filename.startswith(
-            engine
-        )
-        if is_own and "site-packages" not in frame.filename:
-            return f"{reason} (at {Path(frame.filename).name}:{frame.lineno})"
-    return reason
+        file = frame.filename
+        if file.startswith(spec.import_roots) and not (is_engine(file) or is_installed(file)):
+            return f"{describe(error)} (at {Path(file).name}:{frame.lineno})"
+    return describe(error)

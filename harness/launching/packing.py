@@ -1,15 +1,17 @@
 """The files that are stored with every run."""
 
+import hashlib
 import inspect
+from array import array
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
 
 from .. import artifacts, records
 from ..journal import read_rows
-from ..planning.fingerprint import targets
-from ..runs import RunResult, RunSpec, Sources
+from ..runs import RunResult, RunSpec, Sources, targets
 
 
 def pack_inputs(spec: RunSpec, folder: Path) -> None:
@@ -23,7 +25,8 @@ def pack_inputs(spec: RunSpec, folder: Path) -> None:
     records.save(Sources(_sources(spec)), files / artifacts.SOURCES)
 
 
-def pack_outputs(result: RunResult, folder: Path) -> None:
+def pack_outputs(result: RunResult, folder: Path) -> RunResult:
+    """Return the result, with the digest of its losses."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -36,11 +39,13 @@ def pack_outputs(result: RunResult, folder: Path) -> None:
     columns = {"loss": [row.loss for row in rows], "grad_norm": [row.grad_norm for row in rows]}
     schema = pa.schema({name: pa.float64() for name in columns})
     parquet.write_table(pa.table(columns, schema), files / artifacts.CURVES, use_dictionary=False)
+    digest = hashlib.sha256(array("d", columns["loss"])).hexdigest()[:12]
+    return replace(result, loss_digest=digest)
 
 
 def _sources(spec: RunSpec) -> dict[str, str]:
     """The code of the arguments that any variant changes, as this variant has them."""
-    from ..training.building import locate
+    from ..training.building import import_targets, locate
 
     effective, changed = spec.effective, []
     for variant in spec.config["variants"].values():
@@ -48,6 +53,7 @@ def _sources(spec: RunSpec) -> dict[str, str]:
             if isinstance(arguments, dict):
                 own = effective[section] or {}
                 changed.append({name: own.get(name) for name in arguments})
+    import_targets(changed)
     sources = {}
     for target in targets(changed):
         with suppress(OSError, TypeError):  # built into Python or torch

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 from ..errors import describe
-from ..journal import count_rows
+from ..journal import ONSET, count_rows
 from ..runs import RunResult, RunSpec
 from ..store.courier import Courier
 from ..store.outbox import Parcel
@@ -19,6 +19,7 @@ from .job import perform
 from .workers import Worker
 
 _TICK_SECONDS = 0.25
+_LIMITS_WITH_DIAGNOSIS = 10
 
 
 class Listener(Protocol):
@@ -83,7 +84,11 @@ class Supervisor:
         return _Assignment(worker, parcel, future, time.monotonic())
 
     def _is_overdue(self, job: _Assignment) -> bool:
-        return self.time_limit is not None and time.monotonic() - job.started > self.time_limit
+        if self.time_limit is None:
+            return False
+        # Were a diagnosis cut short, only failing runs would drop out of the count.
+        limits = _LIMITS_WITH_DIAGNOSIS if (job.parcel.folder / ONSET).exists() else 1
+        return time.monotonic() - job.started > self.time_limit * limits
 
     def _conclude(self, job: _Assignment) -> RunResult:
         reason = ""

@@ -23,6 +23,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 def warm_up() -> None:
     """Start importing torch for the workers, while this process goes on with other things."""
     _CONTEXT.set_forkserver_preload([f"{__package__}.preload"])
+    os.environ.setdefault("PYTHONHASHSEED", "0")  # so that a set of strings repeats its order
     # The server inherits this. Ctrl-C must not make it print a traceback while it imports.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 
 from omegaconf import DictConfig
@@ -79,8 +80,8 @@ def _scenario_name(combination: Sequence[str]) -> str:
         if key == "scenario":
             return name.strip("'\"")
     typed = [word.partition("=")[0] for word in combination]
-    close = next((key for key in typed if "Did you" in unknown("key", key, ["scenario"])), None)
-    mistyped = f"unknown key {close!r}. " if close and "." not in close else ""
+    close = get_close_matches("scenario", [key for key in typed if "." not in key], n=1)
+    mistyped = f"unknown key {close[0]!r}. " if close else ""
     raise UsageError(f"{mistyped}Choose a scenario with scenario=NAME; `list` shows them.")
 
 

@@ -66,15 +66,15 @@ class LogAxis:
 
 
 def thinned(values: np.ndarray, most: int) -> np.ndarray:
-    """The steps worth drawing: both ends, and the lowest and highest of each stretch.
-
-    So spikes survive. NaN counts as highest.
-    """
+    """The steps worth drawing: both ends, and each stretch's extremes and first bad value."""
     if len(values) <= most:
         return np.arange(len(values))
     size = math.ceil(len(values) / max(most // 2 - 1, 1))
     stretches = np.pad(values, (0, -len(values) % size), mode="edge").reshape(-1, size)
     starts = np.arange(len(stretches)) * size
-    lowest = np.where(np.isnan(stretches), np.inf, stretches).argmin(1)
-    picked = np.r_[0, starts + stretches.argmax(1), starts + lowest, len(values) - 1]
+    finite = np.isfinite(stretches)
+    lowest = starts + np.where(finite, stretches, np.inf).argmin(1)
+    highest = starts + np.where(finite, stretches, -np.inf).argmax(1)
+    first_bad = (starts + finite.argmin(1))[~finite.all(1)]
+    picked = np.r_[0, lowest, highest, first_bad, len(values) - 1]
     return np.unique(np.minimum(picked, len(values) - 1))

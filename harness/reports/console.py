@@ -11,7 +11,7 @@ from ..store.model import Run
 from .comparison import comparisons
 from .groups import Group, grouped
 from .summary import Summary, summaries
-from .tables import cells, cure_tally
+from .tables import cells, remarks
 
 _MOST_LISTED = 5
 _PIPE_WIDTH = 200
@@ -57,8 +57,7 @@ def _details(row: Summary, group: Group) -> Iterator[str]:
             yield f"  {found.failures:>3} x {found.origin}    {replay}"
         if len(row.origins) > _MOST_LISTED:
             yield f"  and at {len(row.origins) - _MOST_LISTED} more places; --json lists them"
-    if tally := cure_tally(row):
-        yield f"  {tally}"
+    yield from remarks(row)
     runs = group.variants[row.variant]
     reasons = Counter(run.tags.get("reason", "") for run in runs if run.outcome == "error")
     if reasons:

@@ -9,13 +9,14 @@ from .summary import summarise
 
 
 def objections(runs: Sequence[Run], variants: Sequence[str], max_rate: float) -> Iterator[str]:
-    """Why the gate fails, judging each scenario's latest settings. With `variants`, only those."""
+    """Why the gate fails, judging each scenario's latest sweep. With `variants`, only those."""
     groups = grouped(runs)
     having = {g.scenario for g in groups if not variants or g.variants.keys() & set(variants)}
-    latest = {group.scenario: group for group in groups if group.scenario in having}
+    last_sweep = {group.scenario: group.requested for group in groups if group.scenario in having}
+    latest = [group for group in groups if group.requested == last_sweep.get(group.scenario)]
     if not latest:
         yield "no run has ended"
-    for group in latest.values():
+    for group in latest:
         for variant in variants or group.variants:
             name = f"{group.scenario} {variant} [{group.settings}]"
             row = summarise(group, variant) if variant in group.variants else None

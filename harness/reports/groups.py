@@ -6,10 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ..runs import NAIVE, SAFE
+from ..store.keys import as_key
 from ..store.model import Run
 from .palette import Colours, colours
 
 _VARIANTS = "scenario.variants."
+_IDENTITY = ("scenario", "variant", "seed")
+_BY_VARIANT = "(by variant)"  # for a setting that every variant which has run replaces
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,27 +87,29 @@ def _by_variant(runs: Sequence[Run]) -> dict[str, list[Run]]:
 
 
 def _shared_params(variants: dict[str, list[Run]]) -> dict[str, str]:
-    """The settings as their overrides name them, without those that a variant or the seed sets."""
-    runs = next(iter(variants.values()))
-    params = runs[0].params
-    by_variants = tuple(
-        "scenario." + ".".join(key.removeprefix(_VARIANTS).split(".")[1:3])
-        for key in params
-        if key.startswith(_VARIANTS)
-    )
-    return {
-        key: value
-        for key, value in params.items()
-        if key not in ("scenario", "variant", "seed")
-        and not any(key == prefix or key.startswith(f"{prefix}.") for prefix in by_variants)
-        and runs[-1].params.get(key) == value
-    }
+    """The settings as their overrides name them, without those that the seed sets."""
+    shared: dict[str, str] = {}
+    for name, (first, *others) in variants.items():
+        own = as_key(f"{_VARIANTS}{name}.")
+        changed = tuple(
+            "scenario." + ".".join(key.removeprefix(own).split(".")[:2]) + "."
+            for key in first.params
+            if key.startswith(own)
+        )
+        for key, value in first.params.items():
+            if f"{key}.".startswith(changed):
+                shared.setdefault(key, _BY_VARIANT)
+            elif key not in _IDENTITY and all(run.params.get(key) == value for run in others[-1:]):
+                shared[key] = value
+    return shared
 
 
 def _varying(pools: Sequence[dict[str, list[Run]]]) -> list[str]:
     settings = [_shared_params(pool) for pool in pools]
     keys = sorted({key for params in settings for key in params})
-    return [key for key in keys if len({params.get(key) for params in settings}) > 1]
+    return [
+        key for key in keys if len({params.get(key) for params in settings} - {_BY_VARIANT}) > 1
+    ]
 
 
 def _values(variants: dict[str, list[Run]], keys: Sequence[str]) -> dict[str, str]:

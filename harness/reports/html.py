@@ -18,7 +18,7 @@ from . import charts
 from .comparison import Comparison, comparisons
 from .groups import Group, grouped
 from .summary import Summary, summaries
-from .tables import cells, cure_tally
+from .tables import cells, remarks
 
 _CHART_WIDTH = 480
 
@@ -59,7 +59,7 @@ def _templates() -> Environment:
         autoescape=True,
         undefined=StrictUndefined,
     )
-    helpers = [cells, commands, cure_tally, headline, sections]
+    helpers = [cells, commands, headline, remarks, sections]
     environment.globals.update({helper.__name__: helper for helper in helpers})
     return environment
 

@@ -39,6 +39,8 @@ class Summary:
     mean_score: float | None
     cure_trials: int  # failing steps that were also tried with the safe variant
     cured: int
+    skipped_steps: int  # by the loss scaler, in runs that stayed finite
+    duplicates: int  # runs whose losses are exactly those of another seed
     origins: tuple[OriginCount, ...]
     differences: dict[str, str]
 
@@ -51,6 +53,7 @@ def summarise(group: Group, variant: str) -> Summary:
     onsets = [run.onset_step for run in failures if run.onset_step is not None]
     scores = [run.score for run in counted if run.score is not None and math.isfinite(run.score)]
     trials = [run.tags["cured"] == "true" for run in failures if "cured" in run.tags]
+    digests = [r.tags["loss_digest"] for r in counted if r.steps > 1 and "loss_digest" in r.tags]
     low, high = wilson(len(failures), len(counted)) if counted else (None, None)
     return Summary(
         scenario=group.scenario,
@@ -68,6 +71,8 @@ def summarise(group: Group, variant: str) -> Summary:
         mean_score=fmean(scores) if scores else None,
         cure_trials=len(trials),
         cured=sum(trials),
+        skipped_steps=int(sum(r.metrics.get("skipped_steps", 0) for r in counted if not r.failed)),
+        duplicates=len(digests) - len(set(digests)),
         origins=_origins(failures),
         differences=group.differences,
     )

@@ -3,7 +3,7 @@
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -34,13 +34,23 @@ def cells(summary: Summary) -> dict[str, str]:
     }
 
 
-def cure_tally(summary: Summary) -> str | None:
-    if not summary.cure_trials:
-        return None
-    return (
-        f"On the same weights and batch, safe gets through {summary.cured} of the "
-        f"{summary.cure_trials} failing steps of {summary.variant}."
-    )
+def remarks(summary: Summary) -> Iterator[str]:
+    """What the table's columns leave out."""
+    if summary.cure_trials:
+        yield (
+            f"On the same weights and batch, safe gets through {summary.cured} of the "
+            f"{summary.cure_trials} failing steps of {summary.variant}."
+        )
+    if summary.skipped_steps:
+        yield (
+            f"The loss scaler skipped {summary.skipped_steps} steps with bad gradients in the "
+            f"finite runs of {summary.variant}. That can hide a rare fault: try fp32 or bf16 too."
+        )
+    if summary.duplicates:
+        yield (
+            f"{summary.duplicates} runs of {summary.variant} repeat another seed's losses exactly, "
+            "so the intervals and tests claim too much. Does the code set a seed of its own?"
+        )
 
 
 def as_json(summaries: Sequence[Summary]) -> str:

@@ -13,11 +13,13 @@ from typing import NoReturn
 from .. import records
 from ..diagnosis import Diagnosis
 from ..errors import describe
+from ..files import is_engine
 from ..journal import Journal, Step, read_rows
 from ..tracing.eager import eagerly
 from ..tracing.observer import Observer
 from ..training.provenance import runtime_provenance
 from ..watching.discovery import discovering_modules
+from ..watching.exceptions import may_come_from_nan
 from ..watching.roster import Roster
 from . import score
 from .entropy import repeatable
@@ -58,7 +60,7 @@ class _Session:
             pass
         except SystemExit as stop:
             # Hydra, for one, prints an exception and then exits.
-            crash = (stop.__context__ or stop) if stop.code else None
+            crash = (stop.__context__ or stop) if stop.code or may_come_from_nan(stop) else None
         except Exception as error:
             crash = error
         if not self._stopped:
@@ -72,7 +74,7 @@ class _Session:
         answer = Answer(
             steps=self._observer.monitor.steps,
             suspects=tuple(self._suspects),
-            crash=_describe(crash) if crash else None,
+            crash=describe(crash) if crash else None,
             traceback=_traceback(crash) if crash else "",
             score=score.logged[-1] if score.logged else None,
             skipped_steps=self._observer.monitor.skipped_steps,
@@ -122,19 +124,12 @@ def _run_as_main(script: str, args: tuple[str, ...]) -> None:
     exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
 
 
-def _describe(crash: BaseException) -> str:
-    return (
-        f"it called sys.exit({crash.code!r})" if isinstance(crash, SystemExit) else describe(crash)
-    )
-
-
 def _traceback(crash: BaseException) -> str:
     """The traceback as the script alone would have shown it."""
     if isinstance(crash, SystemExit):
         return ""
     shown = traceback.TracebackException.from_exception(crash)
-    engine = str(Path(__file__).parents[1]) + os.sep
-    shown.stack[:] = [frame for frame in shown.stack if not frame.filename.startswith(engine)]
+    shown.stack[:] = [frame for frame in shown.stack if not is_engine(frame.filename)]
     return "".join(shown.format())
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from .. import records
 from ..diagnosis import Diagnosis, Origin, settle
-from ..journal import Journal, Step, count_rows, read_rows
+from ..journal import ONSET, Journal, Step, count_rows, read_rows
 from ..processes import describe_exit
 from .protocol import Answer, Request
 
@@ -40,7 +40,7 @@ def investigate(
     """Run the script. Its first run has the terminal, and writes to `request.journal`."""
     started = time.monotonic()
     # The order of a set of strings must repeat too.
-    environment = {"PYTHONHASHSEED": str(request.seed % 2**32), **(environment or os.environ)}
+    environment = {"PYTHONHASHSEED": "0", **(environment or os.environ)}
     first = _run(request, environment, quiet=False)
     if not first.suspects:
         return Finding(first, None if first.crash else _noted(Diagnosis(failed=False), first))
@@ -48,6 +48,7 @@ def investigate(
     assert request.journal
     journal, watched = Path(request.journal), first.suspects[0]
     assert watched.step is not None
+    (journal / ONSET).touch()
     again = replace(
         request,
         journal=None,

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from .. import artifacts
-from ..planning.fingerprint import find_script
+from ..planning.sources import find_script
 from ..runs import RunResult, RunSpec, judge_finite
 from .driver import Finding, investigate
 from .protocol import Request

@@ -20,7 +20,7 @@ def params(spec: RunSpec) -> dict[str, str]:
     del settings["description"], settings["probe"]
     flat = {"scenario": spec.scenario, "variant": spec.variant, "seed": spec.seed}
     flat |= {"device": spec.device, **dict(_flattened(settings, "scenario"))}
-    return {_as_key(key): redact(str(value))[:_LONGEST_VALUE] for key, value in flat.items()}
+    return {as_key(key): redact(str(value))[:_LONGEST_VALUE] for key, value in flat.items()}
 
 
 def starting_tags(label: Label, attempt: str) -> dict[str, str]:
@@ -46,6 +46,8 @@ def closing_tags(result: RunResult) -> dict[str, str]:
     tags = {**result.provenance, **(diagnosis_tags(result.diagnosis) if result.diagnosis else {})}
     if result.cured is not None:
         tags["cured"] = str(result.cured).lower()
+    if result.loss_digest:
+        tags["loss_digest"] = result.loss_digest
     if result.reason:
         tags["reason"] = redact(result.reason)[:_LONGEST_VALUE]
     return {**tags, "outcome": result.outcome}
@@ -77,6 +79,6 @@ def _flattened(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
             yield f"{prefix}.{key}", value
 
 
-def _as_key(name: str) -> str:
+def as_key(name: str) -> str:
     """One character that MLflow does not allow would make it reject the whole batch."""
     return re.sub(r"[^\w .-]", "_", name)[:_LONGEST_KEY]

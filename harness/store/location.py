@@ -11,7 +11,9 @@ from ..errors import StoreError
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _SECRETS = re.compile(
-    r"(?<=://)[^/\s]*(?=@)|(?<=[?&])[^=&\s]*(password|token|secret|key)=[^&\s]*", re.I
+    r"(?<=://)([^/:\s]*:\S*|[^/\s]*)(?=@)"  # a password may hold slashes
+    r"|(?<=[?&])[^=&\s]*(password|token|secret|key)=[^&\s]*",
+    re.I,
 )
 
 

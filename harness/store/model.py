@@ -70,7 +70,7 @@ class Run:
     @property
     def requested(self) -> int:
         """When a sweep last asked for this run's settings, as far as this run knows."""
-        return max(self.started, int(self.tags.get("requested", 0)))
+        return int(self.tags.get("requested", self.started))
 
     @property
     def precedence(self) -> tuple[bool, int, str]:
@@ -96,11 +96,6 @@ def standing(runs: Iterable[Run]) -> list[Run]:
     """One run a key, though a replacement may be under way. Ordered by key."""
     best = {run.key: run for run in sorted(runs, key=lambda run: run.precedence)}
     return [best[key] for key in sorted(best)]
-
-
-def latest_settings(runs: Iterable[Run]) -> dict[str, str]:
-    """For each scenario, the settings that a sweep asked for last."""
-    return {run.scenario: run.settings for run in sorted(runs, key=lambda run: run.requested)}
 
 
 def unclamped(value: float) -> float:

@@ -1,8 +1,7 @@
 """Delivering parcels to MLflow. Every step of a delivery may safely be done twice."""
 
 import shutil
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from .client import as_run, check_reachable, connect, explained, load_mlflow, lo
 from .creation import creation_lock, prepare_sqlite
 from .location import Location
 from .model import RUNNING, Run
-from .outbox import Parcel
+from .outbox import Parcel, abandoned
 
 _STEPS_A_BATCH = 330  # three metrics each, and MLflow takes 1,000 at a time
 _STEPS_AN_INSERT = 5000  # few enough that no reader waits long
@@ -55,9 +54,22 @@ class Writer:
                 # Another sweep has finished the same run meanwhile, or the user has deleted it.
         return result is not None
 
-    def mark_requested(self, run: Run) -> None:
+    def mark_requested(self, run: Run, when: str) -> None:
         with explained(self.location, "write to"):
-            self._client.set_tag(run.id, "requested", _now())
+            try:
+                self._client.set_tag(run.id, "requested", when)
+            except Exception:
+                if not self._is_deleted(run.id):  # as when another sweep has replaced it
+                    raise
+
+    def deliver_abandoned(self) -> Iterator[str]:
+        """Deliver what earlier sweeps left in the outbox. Yield why for each that stays there."""
+        for parcel in abandoned(self.location.outbox):
+            try:
+                self.deliver(parcel)
+                parcel.discard()
+            except StoreError as error:  # one run that the store refuses must not block the rest
+                yield f"an earlier run still waits in {parcel.folder}: {error}"
 
     def _find_or_create_experiment(self, name: str) -> str:
         found = self._client.get_experiment_by_name(name)
@@ -160,7 +172,3 @@ class Writer:
 
     def _is_deleted(self, run_id: str) -> bool:
         return bool(self._client.get_run(run_id).info.lifecycle_stage != "active")
-
-
-def _now() -> str:
-    return str(int(time.time() * 1000))

@@ -10,9 +10,9 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from .. import internals
+from ..files import ENGINE, is_installed
 from ..watching.roster import Roster
 
-_ENGINE = Path(__file__).parents[1]
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _PLUMBING = {"torch", "hydra", "omegaconf"}
 _SOURCE_LINES = 3
@@ -65,14 +65,14 @@ class Role(enum.Enum):
     PLUMBING = enum.auto()
 
 
-def locate(op: str, roster: Roster, start: FrameType | None = None) -> Site:
+def site_of(op: str, roster: Roster) -> Site:
     """Read the stack. In a backward pass, only the frames that the pass itself has entered count.
 
     If the user called a torch function that is written in Python, its name replaces `op`.
     """
     place = caller = module = context = None
     in_library, naming = False, True
-    frame = start or sys._getframe(1)
+    frame: FrameType | None = sys._getframe(1)
     while frame:
         role = role_of(frame.f_code)
         if role is Role.PLUMBING:
@@ -94,7 +94,7 @@ def locate(op: str, roster: Roster, start: FrameType | None = None) -> Site:
             break
         else:
             context = context or role.name.lower()
-        frame = frame.f_back  # type: ignore[assignment]
+        frame = frame.f_back
     return Site(op, place, caller, module, context)
 
 
@@ -105,14 +105,14 @@ def role_of(code: CodeType) -> Role:
     if code is internals.ENGINE_ENTRY:
         return Role.AUTOGRAD_ENTRY
     path = Path(code.co_filename)
-    if path.is_relative_to(_ENGINE):
-        return _role_in_harness(path.relative_to(_ENGINE).as_posix())
+    if path.is_relative_to(ENGINE):
+        return _role_in_harness(path.relative_to(ENGINE).as_posix())
     for package in _PLUMBING & sys.modules.keys():
         root = Path(sys.modules[package].__path__[0])
         if path.is_relative_to(root):
             inside = path.relative_to(root).as_posix()
             return _role_in_torch(inside, code) if package == "torch" else Role.PLUMBING
-    if {"site-packages", "dist-packages"} & {*path.parts}:
+    if is_installed(path):
         return Role.LIBRARY
     if path.is_relative_to(_STANDARD_LIBRARY) or code.co_filename.startswith("<frozen"):
         return Role.PLUMBING

@@ -18,7 +18,7 @@ from .calls import Calls
 from .descent import account_for
 from .lineage import Lineage, Marks
 from .ops import Op, Operands, floats_in, is_bad, op_of
-from .sites import Site, locate
+from .sites import Site, site_of
 
 _SITE = "nan-harness site"  # the key of a backward node's forward call, in its metadata
 _HEALED_INFINITY = 1e4  # fits float16, and still works as a mask
@@ -107,13 +107,11 @@ class Tracer(internals.DispatchMode):
     def _site(self, op: Op) -> tuple[Site, str]:
         """The call that is responsible for the running op, and its phase."""
         node = internals.running_node()
-        site = locate(op.name if node else self.calls.name() or op.name, self.roster)
+        site = site_of(op.name if node else self.calls.name() or op.name, self.roster)
         if node is None or site.context == "recomputation":
-            in_loader = site.context == "data" and site.module is None
-            return (
-                site,
-                "data" if in_loader else "optimizer" if site.context == "optimizer" else "forward",
-            )
+            if site.context == "data" and site.module is None:
+                return site, "data"
+            return site, "optimizer" if site.context == "optimizer" else "forward"
         if site.place is None:  # torch's own derivative, and no hook or custom Function
             site = internals.metadata_of(node).get(_SITE) or site._replace(op=node.name())
         return site, "backward"

@@ -9,6 +9,9 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
+from ..runs import targets
+from .randomness import seed_everything
+
 _SPECIAL = {"_target_", "_partial_", "_args_", "_convert_", "_recursive_"}
 
 
@@ -26,6 +29,13 @@ def build(node: Any, *args: Any) -> Any:
     if node.get("_recursive_", True):
         kwargs = build(kwargs)
     return partial(target, *args, **kwargs) if node.get("_partial_") else target(*args, **kwargs)
+
+
+def import_targets(config: Any) -> None:
+    """Make what a module draws as it is imported the same, whichever run imports it first."""
+    for target in targets(config):
+        seed_everything(0)
+        locate(target)
 
 
 def arguments_of(node: dict[str, Any]) -> dict[str, Any]:

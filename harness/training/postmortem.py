@@ -42,7 +42,7 @@ def investigate(
 
     # After a bad update the weights are gone, and without a batch there is no step to repeat.
     if onset.what != "parameter" and trainer.batch is not None:
-        snapshot: Snapshot | None = snapshots.after_failure(trainer, onset.step)
+        snapshot = snapshots.after_failure(trainer, onset.step)
         diagnosis = try_snapshot(snapshot)
         # Bad data was made before the step, where only a run from the seed can see it.
         if repeats(diagnosis) and diagnosis.origin and diagnosis.origin.phase != "data":

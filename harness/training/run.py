@@ -7,7 +7,7 @@ from pathlib import Path
 from .. import artifacts
 from ..diagnosis import Diagnosis
 from ..errors import describe
-from ..journal import Journal
+from ..journal import ONSET, Journal
 from ..runs import SAFE, RunResult, RunSpec, judge_finite
 from ..tracing.verdict import untraced
 from ..watching.monitor import Onset
@@ -25,6 +25,7 @@ def run_task(spec: RunSpec, folder: Path) -> RunResult:
     ):
         score = diagnosis = cured = None
         if onset := trainer.train(until=config["steps"]):
+            (folder / ONSET).touch()
             diagnosis, cured = _diagnose(spec, trainer, onset, files)
             if onset.step == trainer.monitor.steps:
                 trainer.monitor.record_unfinished_step()

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import FORMAT_VERSION, UsageError, check_format, describe
 from ..journal import Step
+from ..watching.norms import is_finite
 from . import randomness
 from .building import locate
 from .trainer import Trainer
@@ -31,8 +32,10 @@ def before_step(trainer: Trainer) -> Snapshot:
     return _snapshot(trainer, trainer.monitor.steps, state, {})
 
 
-def after_failure(trainer: Trainer, step: int) -> Snapshot:
-    """Piece one together from a step that failed before its update."""
+def after_failure(trainer: Trainer, step: int) -> Snapshot | None:
+    """Piece one together from a step that failed before its update, if enough of it is left."""
+    if not all(map(is_finite, {**trainer.roster.buffers(), **trainer.kept_buffers}.values())):
+        return None  # the step has spoilt a buffer that was too large to keep
     return _snapshot(trainer, step, trainer.random_state, trainer.kept_buffers)
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -12,13 +13,13 @@ from torch import Tensor, nn
 from ..errors import UsageError
 from ..journal import Step
 from ..runs import Config
-from ..watching.exceptions import may_come_from_nan
+from ..watching.exceptions import may_come_from_nan, names_non_finite
 from ..watching.leaves import gradients_of
 from ..watching.monitor import Monitor, Onset
 from ..watching.roster import Named, Roster
 from . import randomness
 from .batches import endless, to_device
-from .building import build
+from .building import build, import_targets
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LARGEST_KEPT_BUFFER = 2**16  # a larger one is most likely a constant, and costly to copy
@@ -36,6 +37,7 @@ class Trainer:
     ) -> None:
         self.config, self.device = config, torch.device(device)
         _reset_process(config["threads"], self.device)
+        import_targets([config["task"], config["optimizer"], config["scheduler"]])
         randomness.seed_everything(seed)
         self.task: Any = build(config["task"])
         check_task(self.task)
@@ -90,7 +92,9 @@ class Trainer:
             with torch.no_grad():
                 return float(self.task.score())
         except Exception as error:
-            self._suspect(error)
+            if isinstance(error, UsageError) or not names_non_finite(error):
+                raise
+            traceback.print_exc()
             return float("nan")
 
     def rates(self) -> list[float]:
@@ -176,7 +180,7 @@ def _where(kind: type) -> str:
 
 
 def _reset_process(threads: int, device: torch.device) -> None:
-    """Fix what results depend on, whatever an earlier run in this process has set."""
+    """Fix the threads and determinism, and undo the defaults that a task may have changed."""
     torch.set_num_threads(threads)
     torch.set_default_dtype(torch.float32)
     torch.set_grad_enabled(True)

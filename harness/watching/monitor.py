@@ -76,7 +76,8 @@ class Monitor:
 
     def raised(self, error: BaseException) -> Onset:
         """The onset that `error` is, if a non-finite value turns out to have caused it."""
-        return Onset(self.steps, "exception", f"it raised {describe(error)[:200]}", error=error)
+        symptom = "it raised " * (not isinstance(error, SystemExit)) + describe(error)[:200]
+        return Onset(self.steps, "exception", symptom, error=error)
 
     def record_unfinished_step(self) -> None:
         self._record(Step(self.steps, nonfinite=True))

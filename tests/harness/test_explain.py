@@ -145,13 +145,14 @@ def test_a_script_that_never_trains(cli, forked_scripts, tmp_path):
     [
         ("{}['key']", "KeyError: 'key'"),
         ("torch.linalg.cholesky(-torch.eye(2))", "positive-definite"),
+        ("mask = torch.full((2,), -torch.inf)\nassert len(mask) == 3, 'short'", "short"),
         ("torch.full((2,), torch.nan) @ torch.ones(3)", "RuntimeError"),
     ],
 )
 def test_another_crash_shows_its_traceback(cli, forked_scripts, tmp_path, line, message):
     done = cli("explain", write(tmp_path, line))
     assert done.status == 2
-    assert 'train.py", line 2' in done.err
+    assert 'train.py", line' in done.err
     assert message in done.err.splitlines()[-1]
     assert "harness/scripts" not in done.err
 

@@ -70,9 +70,8 @@ def test_a_script_scenario_gets_everything(project, cli):
         "model.weight",
         "model.bias",
     }
-    assert (
-        cli.diagnose("replay", naive.id, "--variant", "safe")["notes"][-1] == "safe cures step 4."
-    )
+    verdict = cli.diagnose("replay", naive.id, "--variant", "safe")["notes"][-1]
+    assert verdict.endswith("weights of its own, safe gets past step 4.")
 
 
 def test_a_script_with_its_own_hydra_and_mlflow_gets_its_arguments_as_typed(project, cli):

@@ -61,6 +61,16 @@ def test_a_variant_that_changes_the_optimizer_can_cure(project, cli):
     assert sweep_one(cli, *FAILING[:3], *words).tags["cured"] == "true"
 
 
+def test_a_step_that_spoils_a_large_buffer_can_still_be_cured(project, cli):
+    run = sweep_one(cli, *FAILING, "scenario.task._target_=toy.Remembering")
+    assert run.tags["cured"] == "true"
+
+
+def test_the_time_limit_does_not_cut_a_diagnosis_short(project, cli):
+    run = sweep_one(cli, *FAILING, "scenario.task._target_=toy.SlowToRepeat", "time_limit=4")
+    assert run.tags["origin.op"] == "sqrt"
+
+
 def test_changed_code_gets_a_warning(project, cli):
     run = sweep_one(cli, *FAILING)
     assert "warning" not in cli("replay", run.id).err

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from harness.reports import statistics
@@ -150,6 +150,7 @@ def test_positions_are_finite_and_keep_the_order(numbers):
 
 @seeded
 @given(st.integers(1, 20_000), st.floats(0, 1), st.floats(0, 1), st.integers(40, 500))
+@example(length=56, spike_at=1.0, dip_at=0.0, most=40)  # the spike shares a stretch with the NaN
 def test_thinning_keeps_spikes_dips_and_the_onset(length, spike_at, dip_at, most):
     values = np.r_[np.ones(length), math.nan]
     values[int(dip_at * (length - 1))], values[int(spike_at * (length - 1))] = 0, 1e9
@@ -157,3 +158,16 @@ def test_thinning_keeps_spikes_dips_and_the_onset(length, spike_at, dip_at, most
     assert len(kept) <= 1.5 * most
     assert (np.nanmax(kept), np.nanmin(kept)) == (1e9, np.nanmin(values))
     assert math.isnan(kept[-1])
+
+
+def test_a_swept_setting_shows_though_a_variant_replaces_it():
+    def run(variant, rate, settings):
+        params = {"scenario.optimizer.lr": rate, "scenario.variants.safe.optimizer.lr": "0.5"}
+        return fake_run(variant, params=params, tags={"settings": settings})
+
+    runs = [run("naive", "0.1", "a"), run("naive", "0.2", "b"), run("safe", "0.5", "c")]
+    assert [group.label for group in grouped(runs)][:2] == [
+        "optimizer.lr=0.1 [a]",
+        "optimizer.lr=0.2 [b]",
+    ]
+    assert [group.differences for group in grouped(runs[1:])] == [{}, {}]

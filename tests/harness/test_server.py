@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.cli.sweep import _device
+from harness.launching.placement import device_for
 from harness.planning.catalog import Catalog
 from harness.planning.composing import hydra_session
 from harness.planning.plan import plan
@@ -149,5 +149,5 @@ def test_ray_gives_each_run_a_gpu(project, cli, tmp_path):
 def test_the_cluster_configs_plan_for_gpus_though_this_machine_may_have_none(folder, launcher):
     catalog = Catalog.discover(None)
     with hydra_session(catalog):
-        jobs = plan([*SWEEP, f"hydra/launcher={launcher}"], catalog, _device).jobs
+        jobs = plan([*SWEEP, f"hydra/launcher={launcher}"], catalog, device_for).jobs
     assert {job.spec.device for job in jobs} == {"cuda"}

@@ -117,6 +117,7 @@ def test_a_bad_tracking_uri(folder, cli, monkeypatch, uri):
     [
         "https://me:s3cret@host/x",
         "postgresql://me:p@s3cret@host/db",
+        "postgresql://me:s3cret/b64@host/db",
         "mssql://h/db?a=1&password=s3cret",
     ],
 )

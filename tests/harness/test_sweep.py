@@ -90,6 +90,25 @@ def test_losses_do_not_depend_on_workers_or_order(project, cli):
     assert len(mlflow_runs()) == len(mlflow_runs(view=2)) == 8
 
 
+def test_draws_at_import_do_not_depend_on_a_workers_first_run(project, cli):
+    Path("drawn.py").write_text(
+        "import torch, toy\nSCALE = torch.rand(())\nclass Task(toy.Toy):\n"
+        "    def forward(self, batch): return super().forward(batch * SCALE)"
+    )
+    sweep = "scenario=toy", "scenario.task._target_=drawn.Task", "variant=safe", "workers=1"
+    cli.ok(*sweep, "seed=0,1")
+    first = losses()
+    cli.ok(*sweep, "seed=1", "force=true")
+    assert losses() == first
+
+
+def test_code_that_sets_its_own_seed_is_called_out(project, cli):
+    sweep = "scenario=toy", "seed=0..2", "variant=safe"
+    assert "repeat another seed" not in cli.ok(*sweep).out
+    said = cli.ok(*sweep, "scenario.task._target_=toy.SelfSeeding").out
+    assert "2 runs of safe repeat another seed's losses" in said
+
+
 def test_repeating_skips_what_has_ended(project, cli):
     cli.ok("scenario=toy", "seed=0..1")
     first = {run.id for run in stored()}
@@ -128,6 +147,11 @@ def test_loss_scaling_does_not_hide_a_fault(project, cli):
     assert (run.onset_step, run.metrics["skipped_steps"], run.tags["origin.op"]) == (16, 16, "sqrt")
 
 
+def test_steps_that_the_loss_scaler_skips_are_reported(project, cli):
+    words = "scenario.precision=fp16", "+scenario.task.blank=0.02", "variant=naive"
+    assert "The loss scaler skipped" in cli.ok("scenario=toy", "seed=0", *words).out
+
+
 def test_the_gate_judges_the_latest_settings(project, cli):
     def gate(*words):
         return cli("report", "--max-failure-rate", 0, *words).status
@@ -140,6 +164,8 @@ def test_the_gate_judges_the_latest_settings(project, cli):
     assert (gate(), gate("--variant", "safe"), gate("--max-failure-rate", 1)) == (1, 0, 0)
     assert "0 runs to make" in cli.ok(*sound).err
     assert gate() == 0
+    cli.ok("scenario=toy", "seed=0", "+scenario.task.blank=0.5,0")
+    assert gate() == 1  # every point of a grid is the latest
     assert cli("scenario=toy", "seed=0", "scenario.task._target_=toy.Empty").status == 1
     assert gate("--variant", "safe") == 1
 
@@ -148,11 +174,12 @@ def test_the_gate_judges_the_latest_settings(project, cli):
     ("task", "phrases"),
     [
         ("Unreduced", ["toy.py", "must return a scalar loss", "[8, 4]"]),
+        ("BadScore", ["ValueError: scores need to be probabilities"]),
         ("Empty", ["batches() gave no batch"]),
     ],
 )
 def test_a_task_that_breaks_the_protocol_is_an_error(project, cli, task, phrases):
-    done = cli("scenario=toy", "seed=0", f"scenario.task._target_=toy.{task}")
+    done = cli("scenario=toy", "seed=0", "variant=safe", f"scenario.task._target_=toy.{task}")
     assert done.status == 1
     assert all(phrase in done.out for phrase in phrases)
     assert all("failed" not in run.metrics for run in stored())

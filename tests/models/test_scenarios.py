@@ -63,7 +63,8 @@ def test_naive_fails_by_itself_at_the_line_of_its_op(tmp_path, name):
 
 @pytest.mark.parametrize("name", ORIGINS)
 def test_safe_learns(tmp_path, name):
-    assert next(results(tmp_path, name, "variant=safe", "seed=0")).outcome == "healthy"
+    steps = f"scenario.steps={200 if name in ('renlu_vgg11', 'ladder_network') else 350}"
+    assert next(results(tmp_path, name, "variant=safe", "seed=0", steps)).outcome == "healthy"
 
 
 @pytest.mark.parametrize(

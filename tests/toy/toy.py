@@ -126,3 +126,36 @@ class NoBatches(nn.Module):
 
     def forward(self, batch):
         return batch
+
+
+class Remembering(Toy):
+    """Keeps its results in a buffer too large to copy at every step, and takes a root below 0."""
+
+    def __init__(self, root, blank):
+        super().__init__(root, blank)
+        self.register_buffer("memory", torch.zeros(2**17))
+
+    def forward(self, batch):
+        length = self.root(self.layer(batch).square().sum(1) - 1e-13)
+        self.memory.lerp_(length.detach().mean(), 0.1)
+        return (length - self.memory[0]).square().mean()
+
+
+class SelfSeeding(Toy):
+    def __init__(self, root):
+        torch.manual_seed(42)
+        super().__init__(root)
+
+    def batches(self, generator):
+        return super().batches(torch.manual_seed(42))
+
+
+class BadScore(Toy):
+    def score(self):
+        raise ValueError("scores need to be probabilities")
+
+
+class SlowToRepeat(Toy):
+    def forward(self, batch):
+        time.sleep(5 * torch._C._len_torch_dispatch_stack())
+        return super().forward(batch)
