@@ -106,7 +106,10 @@ def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
         if file is None:
             say("No single step is stored for this run, so it is trained again from its seed.")
             return postmortem.from_seed(spec, stored.onset_step or 0)[0]
-        diagnosis = postmortem.from_snapshot(spec, snapshots.load(file))
+        snapshot = snapshots.load(file)
+        if spec.variant != stored.variant:
+            snapshot = snapshots.for_other_variant(snapshot, before)
+        diagnosis = postmortem.from_snapshot(spec, snapshot)
     except snapshots.Mismatch as error:
         raise UsageError(f"the stored weights do not fit {spec.variant}: {error}.") from error
     except UsageError:
@@ -117,5 +120,4 @@ def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
             "give its folder with --config-dir."
         ) from error
     # The stored step holds bad data, but not the making of it, which the sweep saw.
-    is_data = [d and d.origin and d.origin.phase == "data" for d in (diagnosis, before)]
-    return before if before and all(is_data) else diagnosis
+    return before if before and before.blames_data and diagnosis.blames_data else diagnosis

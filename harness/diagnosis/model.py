@@ -69,6 +69,10 @@ class Diagnosis:
     activations: tuple[Peak, ...] = ()
     notes: tuple[str, ...] = ()
 
+    @property
+    def blames_data(self) -> bool:
+        return self.origin is not None and self.origin.phase == "data"
+
     def noting(self, *notes: str) -> "Diagnosis":
         return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
 

@@ -45,7 +45,7 @@ def investigate(
         snapshot = snapshots.after_failure(trainer, onset.step)
         diagnosis = try_snapshot(snapshot)
         # Bad data was made before the step, where only a run from the seed can see it.
-        if repeats(diagnosis) and diagnosis.origin and diagnosis.origin.phase != "data":
+        if repeats(diagnosis) and diagnosis.origin and not diagnosis.blames_data:
             return diagnosis, snapshot
 
     diagnosis, snapshot = from_seed(spec, onset.step)

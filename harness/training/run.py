@@ -60,6 +60,7 @@ def _diagnose(
     if spec.variant == SAFE or SAFE not in spec.config["variants"]:
         return diagnosis, None
     try:
-        return diagnosis, postmortem.cures(spec, snapshot, SAFE)
+        trial = snapshots.for_other_variant(snapshot, diagnosis)
+        return diagnosis, postmortem.cures(spec, trial, SAFE)
     except Exception as error:
         return diagnosis.noting(f"Trying the step with {SAFE} raised {describe(error)}"), None

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..diagnosis import Diagnosis
 from ..errors import FORMAT_VERSION, UsageError, check_format, describe
 from ..journal import Step
 from ..watching.norms import is_finite
@@ -39,9 +40,14 @@ def after_failure(trainer: Trainer, step: int) -> Snapshot | None:
     return _snapshot(trainer, step, trainer.random_state, trainer.kept_buffers)
 
 
+def for_other_variant(snapshot: Snapshot, diagnosis: Diagnosis | None) -> Snapshot:
+    """A fix for bad data may lie in the making of the batch, so have the variant draw it again."""
+    return {**snapshot, "batch": None} if diagnosis and diagnosis.blames_data else snapshot
+
+
 def restore(trainer: Trainer, snapshot: Snapshot) -> None:
     """Put a new trainer, perhaps of another variant, where the snapshot was taken."""
-    if snapshot["batch"] is None:  # it could not be stored, so draw it again
+    if snapshot["batch"] is None:  # it was not kept, so draw it again
         for _ in range(snapshot["step"] + 1):
             trainer.draw()
     else:

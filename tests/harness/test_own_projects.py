@@ -50,6 +50,8 @@ def test_a_value_made_in_a_dataloader_worker_is_traced_to_its_line(project, cli)
     diagnosis = cli.diagnose("replay", naive.id)
     assert diagnosis["origin"]["line"] == 16
     assert "shape [32, 32]" in diagnosis["bad_input"]
+    assert naive.tags["cured"] == "true"
+    assert not cli.diagnose("replay", naive.id, "--variant", "safe")["failed"]
 
 
 def test_a_script_scenario_gets_everything(project, cli):

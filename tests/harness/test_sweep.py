@@ -164,7 +164,7 @@ def test_the_gate_judges_the_latest_settings(project, cli):
     assert (gate(), gate("--variant", "safe"), gate("--max-failure-rate", 1)) == (1, 0, 0)
     assert "0 runs to make" in cli.ok(*sound).err
     assert gate() == 0
-    cli.ok("scenario=toy", "seed=0", "+scenario.task.blank=0.5,0")
+    cli.ok("scenario=toy", "seed=0", "+scenario.task.blank=0.6,1e-9")
     assert gate() == 1  # every point of a grid is the latest
     assert cli("scenario=toy", "seed=0", "scenario.task._target_=toy.Empty").status == 1
     assert gate("--variant", "safe") == 1
