@@ -14,7 +14,7 @@ from .views import compare, op, overview, run
 _PAGES = {"overview": overview.show, "compare": compare.show, "run": run.show}
 _FIRST_SWEEP = "python -m harness scenario=renlu_vgg11 seed=0..19"
 _POLL_SECONDS = 2
-_LAYOUT = "<style>.stMainBlockContainer { padding-top: 3.2rem; max-width: 88rem; }</style>"
+_LAYOUT = "<style>.stMainBlockContainer { padding-top: 4rem; max-width: 88rem; }</style>"
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ def probe_chart(probe: Probe, trace: Trace, quantity: str, colour: str) -> Any:
 def _input_axis(title: str, low: float, high: float) -> alt.X:
     x = alt.X("x:Q", title=title)
     if max(-low, high) <= _LINEAR_UP_TO:
-        return x.scale(domain=[low, high], nice=False, zero=False).axis(format="~g", tickCount=8)
+        return x.scale(domain=[low, high], nice=False, zero=False).axis(format=".6~g", tickCount=8)
     top = int(math.log10(max(-low, high)))
     ticks = [sign * 10.0**d for d in range(0, top + 1, 1 + top // _MOST_TICKS) for sign in (-1, 1)]
     inside = [tick for tick in ticks if low <= tick <= high]

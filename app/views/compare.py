@@ -110,4 +110,4 @@ def _show_sources(contents: Contents, group: Group, variants: Sequence[str]) -> 
         ]
         column.html(parts().statement(run.variant, own))
         for source in contents.reader.sources(run).values() if run.is_counted else ():
-            column.code(source, language="python")
+            column.code(source, language="python", wrap_lines=True)

@@ -19,7 +19,7 @@ _SETTINGS = {
     "client.toolbarMode": "viewer",
     "client.showErrorLinks": "false",
     "theme.light.primaryColor": "#0072B2",
-    "theme.dark.primaryColor": "#56B4E9",
+    "theme.dark.primaryColor": "#2B8CC9",
 }
 
 

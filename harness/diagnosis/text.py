@@ -57,7 +57,7 @@ def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
     parts: list[tuple[str, Sequence[str | None]]] = [
         ("symptom", [diagnosis.symptom]),
         ("value", [_value(element) if element else None]),
-        ("operands", element.operands if element else ()),
+        ("operands", _operands(element, diagnosis.origin) if element else ()),
         ("input", [diagnosis.bad_input]),
         ("why", [diagnosis.mechanism]),
         ("fix", [diagnosis.fix]),
@@ -78,6 +78,14 @@ def _excerpt(origin: Origin) -> Iterator[str]:
     for number, line in enumerate(origin.source, origin.line - len(origin.source) + 1):
         yield f"{'>' if number == origin.line else ' '} {number:>4} | {line}".rstrip()
     yield ""
+
+
+def _operands(element: Element, origin: Origin | None) -> list[str]:
+    """They are those of the low-level op, so name that if the user wrote another."""
+    if origin and element.operands and (origin.kernel != origin.op or origin.phase == "backward"):
+        whole = f"{'the derivative of ' * (origin.phase == 'backward')}{origin.op}"
+        return [f"of {origin.kernel}, within {whole}", *element.operands]
+    return [*element.operands]
 
 
 def _value(element: Element) -> str:

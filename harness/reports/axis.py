@@ -51,9 +51,10 @@ class LogAxis:
         """Labels by position: the decades, and the lanes that `values` use."""
         signs = [sign for sign in (1, -1) if (sign * values > 0).any()] or [1]
         stride = math.ceil((self.high - self.low) * len(signs) / _MOST_TICKS)
+        below = self.low - 1 if len(signs) == 1 else self.low + stride // 2  # leave room for the 0
         labels: dict[float, str] = {}
         for sign in signs:
-            decades = range(self.high, self.low - (len(signs) == 1), -stride)
+            decades = range(self.high, below, -stride)
             labels |= {sign * 10.0**d: f"{sign * 10.0**d:g}" for d in decades}
             if (np.isfinite(values) & (sign * values > 10.0**self.high)).any():
                 labels[sign * 10.0 ** (self.high + 1)] = "higher" if sign > 0 else "lower"

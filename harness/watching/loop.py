@@ -78,8 +78,8 @@ class LoopWatcher:
         return self._on_step()
 
     def _check_updates_by_hand(self) -> Onset | None:
-        by_hand = {n: w for n, w in self._trained.items() if id(w) not in self._optimized}
-        return self._monitor.after_update(by_hand) if by_hand else None
+        is_checked = self._optimized.issuperset(map(id, self._trained.values()))
+        return None if is_checked else self.check_weights()
 
     def _check_backward(self, roots: Any, leaves: list[Tensor]) -> Onset | None:
         if self._roster.is_stale or self._monitor.steps == 0:
