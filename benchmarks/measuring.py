@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -48,10 +48,12 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def in_turns(rounds: int, *measures: Callable[[], float]) -> list[float]:
-    """The median of each measure. Taking turns spreads the machine's moods over all of them."""
+def in_turns(
+    rounds: int, *measures: Callable[[], float], pick: Callable[[Sequence[float]], float] = median
+) -> list[float]:
+    """One figure for each measure. Taking turns spreads the machine's moods over all of them."""
     taken = [[measure() for measure in measures] for _ in range(rounds)]
-    return [median(column) for column in zip(*taken, strict=True)]
+    return [pick(column) for column in zip(*taken, strict=True)]
 
 
 def run(*command: str, status: int = 0) -> str:

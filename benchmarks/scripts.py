@@ -15,9 +15,10 @@ def explain() -> Iterator[Ratio]:
     ]:
         script = [str(PROJECT / "train.py"), *arguments.split()]
         ours, theirs = in_turns(
-            3,
+            5,
             partial(_step_milliseconds, *HARNESS, "explain", *options, *script),
             partial(_step_milliseconds, sys.executable, *script),
+            pick=min,
         )
         yield Ratio(what, "the script alone", ours, theirs, target, unit="ms")
 
