@@ -14,6 +14,12 @@ from .schema import DEFAULTS
 
 MAX_BYTES = 2**20
 
+_HINTS = {
+    "\t": " Indent with spaces, not tabs.",
+    "\xa0": " Replace its no-break spaces, as text from a web page has, with plain ones.",
+    "```": " Remove the lines of ``` around it.",
+}
+
 
 def read_scenario(file: Path) -> Config:
     text = _text(file)
@@ -29,6 +35,8 @@ def read_scenario(file: Path) -> Config:
     _keep_args_as_typed(config, verbatim, file)
     if "variants" in config:
         config["variants"] = _variants(config["variants"], verbatim.get("variants"), file)
+    if config.get("description", "") is None:
+        del config["description"]
     return dict(config)
 
 
@@ -80,6 +88,6 @@ def _reason(error: Exception, text: str) -> str:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
         return str(error).splitlines()[0]
-    line = "".join(text.splitlines()[mark.line : mark.line + 1])
-    hint = " Indent with spaces, not tabs." if "\t" in line else ""
+    near = "".join(text.splitlines()[: mark.line + 1])  # the parser may stumble lines later
+    hint = "".join(cure for sign, cure in _HINTS.items() if sign in near)
     return f"line {mark.line + 1}: {getattr(error, 'problem', '')}.{hint}"

@@ -126,6 +126,7 @@ def test_yaml_as_people_save_it(folder, save):
     ("old", "new", "phrase"),
     [
         ("  naive", "\tnaive", "not tabs"),
+        ("steps: 30", "steps:\xa030", "no-break spaces"),
         ("steps:", "step:", "Did you mean 'steps'"),
         ("steps: 30", "", "steps is missing"),
         ("steps: 30", "steps: 30\nsteps: 40", "duplicate key"),
