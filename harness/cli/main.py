@@ -35,6 +35,7 @@ _COMMANDS = {
 
 def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    command = ""
     try:
         command, options = _parse(argv)
         status: int = import_module(f".{command}", __package__).run(options)
@@ -48,7 +49,8 @@ def main(argv: list[str]) -> int:
         say(f"error: {redact(str(error))}. Check the path, its permissions and the free space.")
         return 2
     except KeyboardInterrupt:
-        say("Interrupted.")
+        resume = " The runs that ended are kept, and the same command makes the rest."
+        say("Interrupted." + resume * (command == "sweep"))
         return 130
     return status
 

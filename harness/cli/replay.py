@@ -28,7 +28,10 @@ def run(options: Namespace) -> int:
     if options.variant and options.variant not in spec.config["variants"]:
         raise UsageError(unknown("variant", options.variant, spec.config["variants"]))
     chosen = replace(spec, variant=options.variant or spec.variant)
-    say(f"{spec.scenario} {spec.variant} seed {spec.seed}: {stored.outcome}")
+    say(
+        f"The stored run, {spec.scenario} {spec.variant} seed {spec.seed}, ended {stored.outcome}. "
+        f"Replaying it with {chosen.variant}..."
+    )
     _warn_of_changes(spec, stored)
 
     if chosen.effective["script"]:

@@ -64,4 +64,4 @@ def _details(row: Summary, group: Group) -> Iterator[str]:
         yield f"Errors in {row.variant}, which repeating the sweep retries:"
         yield from (f"  {n:>3} x {reason}" for reason, n in reasons.most_common(_MOST_LISTED))
     if row.unfinished:
-        yield f"{row.unfinished} runs of {row.variant} are still running or were interrupted."
+        yield f"Runs of {row.variant} that are still going or were interrupted: {row.unfinished}."
