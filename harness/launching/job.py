@@ -1,11 +1,12 @@
 """What a worker does for one run."""
 
+import ctypes
 import gc
 import os
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from .. import artifacts
@@ -27,7 +28,7 @@ def perform(spec: RunSpec, folder: Path) -> None:
             traceback.print_exc()
             result = RunResult("error", reason=_reason(error, spec))
     write_result(folder, packing.pack_outputs(result, folder))
-    gc.collect()  # a finished run's graphs and hooks hold cycles, and with them its tensors
+    _release_memory()
 
 
 def make_importable(roots: Sequence[str]) -> None:
@@ -61,6 +62,12 @@ def _run(spec: RunSpec, folder: Path) -> RunResult:
     from ..training.run import run_task
 
     return run_task(spec, folder)
+
+
+def _release_memory() -> None:
+    gc.collect()  # a finished run's graphs and hooks hold cycles, and with them its tensors
+    with suppress(AttributeError):  # glibc keeps freed tensors unless asked; others lack the call
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _reason(error: BaseException, spec: RunSpec) -> str:
