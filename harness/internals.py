@@ -16,6 +16,7 @@ ENGINE_ENTRY = torch.autograd.graph._engine_run_backward.__code__
 
 foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
 
 

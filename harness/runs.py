@@ -45,7 +45,7 @@ class RunResult:
     score: float | None = None
     diagnosis: Diagnosis | None = None
     cured: bool | None = None  # whether the failing step is finite with the safe variant
-    skipped_steps: int = 0  # by loss scaling
+    skipped_steps: int = 0  # by loss scaling, or by a script's own NaN check
     reason: str = ""  # of an error
     loss_digest: str = ""  # equal for runs whose losses are, bit for bit
     provenance: dict[str, str] = field(default_factory=dict)

@@ -8,6 +8,7 @@ from harness.reports.groups import Group
 from harness.reports.html import commands, parts
 from harness.runs import NAIVE, SAFE
 from harness.store.model import RUNNING, Run
+from harness.wording import counted
 
 from .. import charts, selection, widgets
 from ..live import Contents
@@ -48,7 +49,7 @@ def _fate(run: Run) -> str:
     if run.failed:
         return f"nonfinite at step {run.onset_step}"
     score = "" if run.score is None else f", score {run.score:.3g}"
-    return f"{run.outcome}, {run.steps} steps{score}"
+    return f"{run.outcome}, {counted(run.steps, 'step')}{score}"
 
 
 def _show_twin(contents: Contents, group: Group, run: Run) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 from ..errors import UsageError
 from ..scripts.driver import investigate
 from ..scripts.protocol import Request
+from ..wording import counted
 from .output import check_writable, conclude, say
 
 
@@ -30,8 +31,8 @@ def run(options: Namespace) -> int:
     if diagnosis is None:
         print(answer.traceback, end="", file=sys.stderr)
         raise UsageError(
-            f"{script} crashed after {answer.steps} finite steps, and no NaN or infinity was found "
-            f"to be the cause: {answer.crash}"
+            f"{script} crashed after {counted(answer.steps, 'finite step')}, and no NaN or "
+            f"infinity was found to be the cause: {answer.crash}"
         )
     if not diagnosis.failed and answer.steps == 0:
         raise UsageError(

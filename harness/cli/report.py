@@ -8,6 +8,7 @@ from ..store.location import Location
 from ..store.model import Run
 from ..store.outbox import count_waiting
 from ..store.reader import Reader
+from ..wording import counted
 from .output import check_writable, say
 
 
@@ -22,7 +23,7 @@ def run(options: Namespace) -> int:
     pair = tuple(options.compare) if options.compare else None
     _only(runs, "variant", pair)
     if waiting := count_waiting(reader.location.outbox):
-        say(f"{waiting} ended runs are not in the store yet. Any sweep delivers them.")
+        say(f"The store still lacks {counted(waiting, 'ended run')}, which any sweep delivers.")
     if not runs:
         say(
             f"{reader.location} holds no runs. Try: python -m harness scenario=nber_loss seed=0..19"

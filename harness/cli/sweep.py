@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from ..planning.catalog import Catalog
 from ..runs import RunSpec
 from ..store.location import Location
+from ..wording import counted
 from .output import say
 
 if TYPE_CHECKING:
@@ -57,8 +58,8 @@ def _sweep(plan: "Plan", location: Location) -> int:
     jobs = [job for job in plan.jobs if job.spec.key not in ended]
     skipped = len(plan.jobs) - len(jobs)
     say(
-        f"{len(jobs)} runs to make, into {location}."
-        + (f" {skipped} have already ended; force=true repeats them." if skipped else "")
+        f"{counted(len(jobs), 'run')} to make, into {location}."
+        + (f" {skipped} already ended; force=true repeats ended runs." if skipped else "")
     )
     # Going back to earlier settings makes them the latest, though no run may be left to make.
     requested, pools = str(int(time.time() * 1000)), {run.key[:2]: run for run in stored}

@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from ..wording import counted
 from .model import Diagnosis, Element, Origin
 
 _WIDTH = 100
@@ -32,8 +33,8 @@ def headline(diagnosis: Diagnosis) -> str:
     if not diagnosis.failed:
         return "All finite."
     when = f"step {diagnosis.step}"
-    if diagnosis.updates not in (None, diagnosis.step):
-        when += f" (after {diagnosis.updates} optimizer updates)"
+    if diagnosis.updates is not None and diagnosis.updates != diagnosis.step:
+        when += f" (after {counted(diagnosis.updates, 'optimizer update')})"
     origin = diagnosis.origin
     if origin is None:
         return f"Non-finite at {when}, origin not found"

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..store.model import Run
+from ..wording import counted
 from .comparison import percent
 from .groups import grouped
 from .summary import summarise
@@ -21,7 +22,7 @@ def objections(runs: Sequence[Run], variants: Sequence[str], max_rate: float) ->
             name = f"{group.scenario} {variant} [{group.settings}]"
             row = summarise(group, variant) if variant in group.variants else None
             if row and row.errors:
-                yield f"{name}: {row.errors} runs ended in an error"
+                yield f"{name}: {counted(row.errors, 'run')} ended in an error"
             if row is None or row.failure_rate is None:
                 yield f"{name}: no run has ended"
             elif row.failure_rate > max_rate:

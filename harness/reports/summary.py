@@ -39,7 +39,7 @@ class Summary:
     mean_score: float | None
     cure_trials: int  # failing steps that were also tried with the safe variant
     cured: int
-    skipped_steps: int  # by the loss scaler, in runs that stayed finite
+    skipped_steps: int  # for their bad values, in runs that stayed finite
     duplicates: int  # runs whose losses are exactly those of another seed
     origins: tuple[OriginCount, ...]
     differences: dict[str, str]

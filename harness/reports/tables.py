@@ -8,6 +8,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from ..store.model import Run
+from ..wording import counted
 from .comparison import percent
 from .summary import Summary
 
@@ -38,18 +39,20 @@ def remarks(summary: Summary) -> Iterator[str]:
     """What the table's columns leave out."""
     if summary.cure_trials:
         yield (
-            f"On the same weights and batch, safe gets through {summary.cured} of the "
-            f"{summary.cure_trials} failing steps of {summary.variant}."
+            f"On the same weights and batch, safe gets through {summary.cured} of "
+            f"{counted(summary.cure_trials, 'failing step')} of {summary.variant}."
         )
     if summary.skipped_steps:
         yield (
-            f"The loss scaler skipped {summary.skipped_steps} steps with bad gradients in the "
-            f"finite runs of {summary.variant}. That can hide a rare fault: try fp32 or bf16 too."
+            f"The finite runs of {summary.variant} skipped "
+            f"{counted(summary.skipped_steps, 'step')} with bad values, by loss scaling or by a "
+            "check of their own. That can hide a rare fault: try without it too."
         )
     if summary.duplicates:
         yield (
-            f"{summary.duplicates} runs of {summary.variant} repeat another seed's losses exactly, "
-            "so the intervals and tests claim too much. Does the code set a seed of its own?"
+            f"In {counted(summary.duplicates, 'run')} of {summary.variant}, the losses repeat "
+            "another seed's exactly, so the intervals and tests claim too much. Does the code set "
+            "a seed of its own?"
         )
 
 

@@ -4,11 +4,14 @@ import builtins
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 from typing import NoReturn
+
+from torch import Tensor
 
 from .. import records
 from ..diagnosis import Diagnosis
@@ -23,6 +26,7 @@ from ..watching.exceptions import may_come_from_nan
 from ..watching.roster import Roster
 from . import score
 from .entropy import repeatable
+from .guards import compile_guarded
 from .protocol import Answer, Request
 
 
@@ -55,7 +59,7 @@ class _Session:
         stack.enter_context(self._observer.installed())
         crash: BaseException | None = None
         try:
-            _run_as_main(request.script, request.args)
+            _run_as_main(request.script, request.args, self._observer.withheld)
         except _Stop:
             pass
         except SystemExit as stop:
@@ -112,7 +116,9 @@ class _Session:
         raise _Stop
 
 
-def _run_as_main(script: str, args: tuple[str, ...]) -> None:
+def _run_as_main(
+    script: str, args: tuple[str, ...], on_bad_loss: Callable[[list[Tensor], bool], None]
+) -> None:
     """Do as `python script args` does."""
     path = os.path.abspath(script)
     loader = SourceFileLoader("__main__", path)
@@ -121,7 +127,7 @@ def _run_as_main(script: str, args: tuple[str, ...]) -> None:
     sys.modules["__main__"] = module
     sys.argv = [script, *args]
     sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
+    exec(compile_guarded(loader.get_data(path), path, on_bad_loss), vars(module))
 
 
 def _traceback(crash: BaseException) -> str:

@@ -13,6 +13,7 @@ from .. import records
 from ..diagnosis import Diagnosis, Origin, settle
 from ..journal import ONSET, Journal, Step, count_rows, read_rows
 from ..processes import describe_exit
+from ..wording import counted
 from .protocol import Answer, Request
 
 COMPILE_NOTE = "torch.compile was switched off. Compiled code may round differently."
@@ -126,5 +127,6 @@ def _why_not_repeated(second: Answer) -> str:
 def _noted(diagnosis: Diagnosis, answer: Answer) -> Diagnosis:
     notes = [COMPILE_NOTE] if answer.compiled else []
     if answer.skipped_steps:
-        notes.append(f"GradScaler skipped {answer.skipped_steps} steps with bad gradients.")
+        steps = counted(answer.skipped_steps, "step")
+        notes.append(f"GradScaler or the script's own check skipped {steps} with bad values.")
     return diagnosis.noting(*notes)

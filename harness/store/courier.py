@@ -4,6 +4,7 @@ import threading
 import time
 
 from ..errors import StoreError
+from ..wording import counted
 from .outbox import Parcel
 from .writer import Writer
 
@@ -33,8 +34,8 @@ class Courier:
             parcel.release()
         if self._parcels and self.trouble and kind is None:
             raise StoreError(
-                f"{self.trouble} {len(self._parcels)} runs wait in {self._writer.location.outbox}. "
-                "Repeat the command to deliver them."
+                f"{self.trouble} The results of {counted(len(self._parcels), 'run')} wait in "
+                f"{self._writer.location.outbox}. Repeat the command to deliver them."
             )
 
     def carry(self, parcel: Parcel) -> None:

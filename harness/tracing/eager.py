@@ -20,4 +20,5 @@ def eagerly(on_compile: Callable[[], None]) -> Iterator[None]:
             return original(*args, **kwargs)
 
         stack.enter_context(intercepted(torch, "compile", compile_nothing))
+        stack.enter_context(torch.jit.optimized_execution(False))  # which would merge derivatives
         yield

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NoReturn
 
+from torch import Tensor
+
 from ..diagnosis import Diagnosis, Origin
 from ..journal import Step
 from ..watching.exceptions import may_come_from_nan
@@ -64,6 +66,13 @@ class Observer:
         if found and self.is_tracing:
             self.monitor.record_unfinished_step()
         return found
+
+    def withheld(self, losses: list[Tensor], goes_on: bool) -> None:
+        """The loop has kept a bad loss from `backward()`. To skip it is no failure."""
+        if goes_on:
+            self.monitor.skipped_steps += 1
+        else:
+            self._failed(self.watcher.check_weights() or self.monitor.gave_up(losses))
 
     def _diagnose(self, onset: Onset) -> list[Diagnosis]:
         if self.is_tracing:

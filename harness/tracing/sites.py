@@ -15,6 +15,7 @@ from ..watching.roster import Roster
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _PLUMBING = {"torch", "hydra", "omegaconf"}
+_MACHINERY = ("overrides.py", "autograd/", "utils/", "_", "nn/modules/", "nn/utils/parametriz")
 _SOURCE_LINES = 3
 
 
@@ -135,8 +136,7 @@ def _role_in_torch(file: str, code: CodeType) -> Role:
     if file.startswith("optim/") and name == "step":
         return Role.OPTIMIZER
     is_public = not name.startswith(("_", "<")) and "<locals>" not in code.co_qualname
-    is_machinery = file.startswith(("overrides.py", "autograd/", "utils/", "_", "nn/modules/"))
-    return Role.FUNCTION if is_public and not is_machinery else Role.PLUMBING
+    return Role.FUNCTION if is_public and not file.startswith(_MACHINERY) else Role.PLUMBING
 
 
 def _place(frame: FrameType) -> Place:

@@ -23,6 +23,7 @@ from .sites import Site, site_of
 _SITE = "nan-harness site"  # the key of a backward node's forward call, in its metadata
 _HEALED_INFINITY = 1e4  # fits float16, and still works as a mask
 _MOST_PEAKS = 256
+_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow", "addcmul", "addcdiv", "lerp"}
 
 
 class Tracer(internals.DispatchMode):
@@ -38,7 +39,7 @@ class Tracer(internals.DispatchMode):
         self._order = itertools.count()
         self._before_forward = True
         self._untagged: tuple[list[Tensor], Site] | None = None
-        self._last_number: tuple[float, Lineage] | None = None
+        self._last_number: Lineage = ()  # of the last non-finite value that left torch
         self._active: ExitStack | None = None
         self._is_muted = False
 
@@ -59,7 +60,7 @@ class Tracer(internals.DispatchMode):
         return self._active is not None
 
     def begin_step(self, step: int) -> None:
-        self.step, self._before_forward, self._last_number = step, True, None
+        self.step, self._before_forward, self._last_number = step, True, ()
 
     def begin_forward(self) -> None:
         self._before_forward = False
@@ -99,7 +100,7 @@ class Tracer(internals.DispatchMode):
             named = {**dict(zip(op.arguments, args, strict=False)), **kwargs}
             self._account(op, named, before, results, bad)
         elif isinstance(returned, float) and not math.isfinite(returned):
-            self._last_number = returned, self.marks.of(args[0])
+            self._last_number = self.marks.of(args[0])
         elif written and self.marks:
             self._unmark_overwritten(written)
         return returned
@@ -151,8 +152,8 @@ class Tracer(internals.DispatchMode):
         def lineage_of(value: Any) -> Lineage:
             if isinstance(value, Tensor):
                 return self.marks.of(originals.get(id(value), value))
-            last = self._last_number  # a value that left torch through .item() and came back
-            return last[1] if last and math.isnan(value) else ()
+            # It may have left torch through .item(). But an infinity that only fills is a mask.
+            return self._last_number if math.isnan(value) or op.name in _ARITHMETIC else ()
 
         accounts = []
         for result in bad:
@@ -176,12 +177,14 @@ class Tracer(internals.DispatchMode):
                 self.marks.clear(tensor)
 
     def _peak(self, module: nn.Module, _: object, output: Any) -> None:
-        if next(module.children(), None) is None and not internals.running_node():
-            with self.muted():
-                for tensor in itertools.islice(floats_in(output), 1):
-                    if tensor.numel() and (not self.peaks or math.isfinite(self.peaks[-1][1])):
-                        peak = tensor.detach().abs().max().item()
-                        self.peaks.append((self.roster.name_of(module), peak))
+        has_overflowed = self.peaks and not math.isfinite(self.peaks[-1][1])
+        if has_overflowed or next(module.children(), None) is not None or internals.running_node():
+            return
+        with self.muted():
+            tensor = next(floats_in(output), None)
+            # Under vmap, a value cannot be read.
+            if tensor is not None and tensor.numel() and not internals.is_transformed(tensor):
+                self.peaks.append((self.roster.name_of(module), tensor.detach().abs().max().item()))
 
 
 def _operands(

@@ -41,6 +41,7 @@ class Trainer:
         randomness.seed_everything(seed)
         self.task: Any = build(config["task"])
         check_task(self.task)
+        torch.autograd.set_detect_anomaly(False)  # a task that asks for it would raise too early
         self.task.to(self.device).train()
         self.optimizer: torch.optim.Optimizer = build(config["optimizer"], self.task.parameters())
         self.initial_rates = self.rates()

@@ -44,6 +44,7 @@ class LoopWatcher:
             stack.enter_context(intercepted(torch.autograd, "backward", self._backward))
             stack.enter_context(intercepted(torch.amp.GradScaler, "scale", self._scale))
             stack.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
+            stack.enter_context(_without_anomaly_mode())
             yield
 
     def adopt(self, optimizer: Optimizer) -> list[Tensor]:
@@ -111,6 +112,16 @@ class LoopWatcher:
 
     def _is_weight(self, leaf: Tensor) -> bool:
         return id(leaf) in self._optimized or isinstance(leaf, nn.Parameter)
+
+
+@contextmanager
+def _without_anomaly_mode() -> Iterator[None]:
+    """It would raise at any NaN in a backward pass, before one can see whether that does harm."""
+    with (
+        torch.autograd.set_detect_anomaly(False),
+        intercepted(torch, "set_anomaly_enabled", lambda *_: None),
+    ):
+        yield
 
 
 def _listed(tensors: Any) -> list[Tensor]:

@@ -79,6 +79,12 @@ class Monitor:
         symptom = "it raised " * (not isinstance(error, SystemExit)) + describe(error)[:200]
         return Onset(self.steps, "exception", symptom, error=error)
 
+    def gave_up(self, losses: Sequence[Tensor]) -> Onset:
+        """Record a step at which the loop's own check ended training."""
+        onset = Onset(self.steps, "loss", "its own check stopped it at a non-finite loss", losses)
+        self.record_unfinished_step()
+        return onset
+
     def record_unfinished_step(self) -> None:
         self._record(Step(self.steps, nonfinite=True))
 

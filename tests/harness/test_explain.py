@@ -33,6 +33,8 @@ PHRASES = {
     "harmless_log_beside_an_overflow": ["Confirmed by experiment", "from log at"],
     "compiled": ["torch.compile was switched off"],
     "scaler_hides_a_fault": ["[root at 0]", "skipped 16 steps"],
+    "ok_own_check_that_skips": ["own check skipped 1 step with"],
+    "own_check_that_breaks": ["its own check stopped it", "[log at 0]"],
 }
 
 

@@ -55,7 +55,7 @@ def test_one_run_is_an_error_and_repeating_retries_it(project, cli, trouble, rea
     assert reason in done.out
     assert outcomes() == ["healthy", "error", "healthy", "healthy"]
     Path("trouble").unlink()
-    assert "1 runs to make" in cli.ok(*SWEEP).err
+    assert "1 run to make" in cli.ok(*SWEEP).err
     assert_complete()
 
 

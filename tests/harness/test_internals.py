@@ -62,6 +62,8 @@ def test_tensor_and_module_details():
     assert internals.sparse_values(x.to_sparse()).tolist() == [1, 1]
     assert internals.is_zero_tensor(torch._efficientzerotensor(1))
     assert not internals.is_zero_tensor(torch.zeros(1))
+    assert not internals.is_transformed(x)
+    assert torch.vmap(lambda row: row * internals.is_transformed(row))(x).all()
     assert dict(internals.own_buffers(module)) == {"later": None}
     assert internals.tree_leaves({"a": [1, (2,)]}) == [1, 2]
     assert all(hasattr(fetcher, "fetch") for fetcher in internals.FETCHERS)

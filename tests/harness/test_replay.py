@@ -85,7 +85,7 @@ def test_a_moved_results_folder_still_replays_and_takes_new_runs(project, cli, m
     shutil.move(project, moved)
     monkeypatch.chdir(moved)
     assert cli.diagnose("replay", run.id)["origin"]["file"] == "toy.py"
-    assert "1 have already ended" in cli.ok(*FAILING[:1], "seed=0,1", *FAILING[2:]).err
+    assert "1 already ended" in cli.ok(*FAILING[:1], "seed=0,1", *FAILING[2:]).err
     assert all(artifact(run, "config.yaml").is_relative_to(moved) for run in stored())
     assert not project.exists()
 

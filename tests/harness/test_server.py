@@ -64,7 +64,7 @@ def test_a_server_on_postgres_with_artifacts_and_submitit(project, cli, monkeypa
     with postgres() as backend, mlflow_server(backend, tmp_path / "artifacts", port):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://me:{PASSWORD}@127.0.0.1:{port}")
         done = cli.ok(*SWEEP, "hydra/launcher=submitit_local")
-        assert "safe gets through 1 of the 1 failing steps" in done.out
+        assert "safe gets through 1 of 1 failing step of" in done.out
         assert losses() == expected
         failure = stored()[0]
         assert cli.diagnose("replay", failure.id)["origin"]["op"] == "sqrt"
@@ -140,7 +140,7 @@ def test_ray_gives_each_run_a_gpu(project, cli, tmp_path):
         said, _ = sweep.communicate(timeout=300)
     assert sweep.returncode == 0, said
     assert "is SQLite, which jobs on several machines cannot share" in said
-    assert "safe gets through 1 of the 1 failing steps" in said
+    assert "safe gets through 1 of 1 failing step of" in said
     assert losses() == expected
     assert {run.tags["device.visible"] for run in stored()} == {"0", "1"}
 

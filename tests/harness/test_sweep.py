@@ -25,7 +25,7 @@ def test_the_command_as_typed_in_a_folder_with_no_store(folder, monkeypatch):
     assert re.search(rf"naive +{failed} of 8 ", done.stdout)
     assert re.search(r"safe +0 of 8 +0% +0% to 32%", done.stdout)
     assert f"{failed} x sqrt at toy.py:15 (backward)" in done.stdout
-    assert f"safe gets through {failed} of the {failed} failing steps" in done.stdout
+    assert f"safe gets through {failed} of {failed} failing step" in done.stdout
     assert done.stderr.count("toy naive seed") == 8
     assert "\x1b" not in done.stdout + done.stderr
 
@@ -104,9 +104,9 @@ def test_draws_at_import_do_not_depend_on_a_workers_first_run(project, cli):
 
 def test_code_that_sets_its_own_seed_is_called_out(project, cli):
     sweep = "scenario=toy", "seed=0..2", "variant=safe"
-    assert "repeat another seed" not in cli.ok(*sweep).out
+    assert "the losses repeat" not in cli.ok(*sweep).out
     said = cli.ok(*sweep, "scenario.task._target_=toy.SelfSeeding").out
-    assert "2 runs of safe repeat another seed's losses" in said
+    assert "In 2 runs of safe, the losses repeat" in said
 
 
 def test_repeating_skips_what_has_ended(project, cli):
@@ -149,7 +149,7 @@ def test_loss_scaling_does_not_hide_a_fault(project, cli):
 
 def test_steps_that_the_loss_scaler_skips_are_reported(project, cli):
     words = "scenario.precision=fp16", "+scenario.task.blank=0.02", "variant=naive"
-    assert "The loss scaler skipped" in cli.ok("scenario=toy", "seed=0", *words).out
+    assert "The finite runs of naive skipped" in cli.ok("scenario=toy", "seed=0", *words).out
 
 
 def test_the_gate_judges_the_latest_settings(project, cli):

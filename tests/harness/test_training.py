@@ -50,6 +50,11 @@ def test_the_norm_is_taken_before_clipping_and_the_schedule_advances(trainer_for
     assert trainer.rates() == [1e-2 / 8]
 
 
+def test_anomaly_mode_is_switched_off(trainer_for):
+    with torch.autograd.set_detect_anomaly(True), trainer_for():
+        assert not torch.is_anomaly_enabled()
+
+
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_reduced_precision_records_unscaled_values(trainer_for, precision):
     def first_step(*words):

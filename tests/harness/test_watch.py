@@ -60,6 +60,15 @@ def test_raises_with_the_diagnosis(device, trace_from):
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
+def test_anomaly_mode_gives_way_and_comes_back():
+    model, optimizer = build()
+    with torch.autograd.set_detect_anomaly(True):
+        with pytest.raises(harness.NonFiniteError, match="derivative of sqrt"):
+            with harness.watch(model, optimizer):
+                train(model, optimizer, 3, blank_at=2)
+        assert torch.is_anomaly_enabled()
+
+
 def test_an_untraced_failure_says_how_to_trace_it():
     model, optimizer = build()
     with pytest.raises(harness.NonFiniteError, match="trace_from=6"):
