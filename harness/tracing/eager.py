@@ -20,5 +20,6 @@ def eagerly(on_compile: Callable[[], None]) -> Iterator[None]:
             return original(*args, **kwargs)
 
         stack.enter_context(intercepted(torch, "compile", compile_nothing))
-        stack.enter_context(torch.jit.optimized_execution(False))  # which would merge derivatives
+        # TorchScript would merge the derivatives of several ops into one.
+        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
         yield

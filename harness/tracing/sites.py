@@ -113,8 +113,8 @@ def role_of(code: CodeType) -> Role:
         if path.is_relative_to(root):
             inside = path.relative_to(root).as_posix()
             return _role_in_torch(inside, code) if package == "torch" else Role.PLUMBING
-    if is_installed(path):
-        return Role.LIBRARY
+    if is_installed(path):  # a tensor subclass only passes the user's call on
+        return Role.PLUMBING if code.co_name == "__torch_function__" else Role.LIBRARY
     if path.is_relative_to(_STANDARD_LIBRARY) or code.co_filename.startswith("<frozen"):
         return Role.PLUMBING
     return Role.USER

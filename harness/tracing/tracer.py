@@ -35,6 +35,7 @@ class Tracer(internals.DispatchMode):
         self.step = 0
         self.births: Counter[tuple[Site, str]] = Counter()  # by site and value, lately
         self.peaks: deque[tuple[str, float]] = deque(maxlen=_MOST_PEAKS)
+        self.last_cast: Tensor | None = None  # non-finite values that this step made integers of
         self._heal = heal
         self._order = itertools.count()
         self._before_forward = True
@@ -61,6 +62,7 @@ class Tracer(internals.DispatchMode):
 
     def begin_step(self, step: int) -> None:
         self.step, self._before_forward, self._last_number = step, True, ()
+        self.last_cast = None
 
     def begin_forward(self) -> None:
         self._before_forward = False
@@ -101,6 +103,8 @@ class Tracer(internals.DispatchMode):
             self._account(op, named, before, results, bad)
         elif isinstance(returned, float) and not math.isfinite(returned):
             self._last_number = self.marks.of(args[0])
+        elif op.name == "to_copy" and not results and any(map(is_bad, floats_in(args))):
+            self.last_cast = args[0]
         elif written and self.marks:
             self._unmark_overwritten(written)
         return returned

@@ -1,23 +1,19 @@
 """From an onset and the tracer's marks to a diagnosis."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from torch import Tensor
-
-from .. import internals
 from ..diagnosis import Diagnosis, Growth, Origin, Peak
 from ..journal import Step
-from ..watching.exceptions import frames_of, may_come_from_nan
 from ..watching.monitor import Monitor, Onset
 from . import kinds
 from .births import GUILT, Birth, Way
+from .culprits import culprits_of
 from .descent import describe_input
 from .lineage import Lineage, Trail, merged
-from .ops import floats_in, is_bad
-from .sites import Role, role_of
+from .ops import floats_in
 from .tracer import Tracer
 
 _MOST_CLEARED = 5
@@ -43,7 +39,7 @@ def suspects(onset: Onset, monitor: Monitor, tracer: Tracer) -> list[Diagnosis]:
     The list is empty for an exception that no non-finite value caused.
     """
     with tracer.muted():
-        tensors = _culprits(onset.error, tracer) if onset.error else onset.tensors
+        tensors = culprits_of(onset.error, tracer) if onset.error else onset.tensors
         lineage = merged(trail for t in floats_in(list(tensors)) for trail in tracer.marks.of(t))
     if onset.error and not tensors:
         return []
@@ -142,30 +138,6 @@ def _as_derivative(trail: Trail, lineage: Lineage) -> Trail:
         if moment.phase == "backward" and (moment.site.op, moment.site.place) == site[:2]:
             return trail if trail.birth.moment.phase == "backward" else other
     return trail
-
-
-def _culprits(error: BaseException, tracer: Tracer) -> list[Tensor]:
-    """The non-finite tensors that the code which raised `error` was looking at."""
-    if not may_come_from_nan(error):
-        return []
-    for values in _in_view_of(error, tracer):
-        if bad := [t for t in floats_in(internals.tree_leaves(values)) if is_bad(t)]:
-            return [t for t in bad if t.ndim == 0] or bad
-    return []
-
-
-def _in_view_of(error: BaseException, tracer: Tracer) -> Iterator[object]:
-    if tracer.calls.raised and tracer.calls.raised[0] is error:
-        yield tracer.calls.raised[1]
-        return
-    is_innermost = True
-    for frame, _ in frames_of(error):
-        is_user = role_of(frame.f_code) in (Role.USER, Role.LIBRARY)
-        if is_innermost or not is_user:
-            yield [value for value in frame.f_locals.values() if isinstance(value, Tensor)]
-        if is_user:
-            return
-        is_innermost = False
 
 
 def _cleared(tracer: Tracer, lineage: Lineage) -> tuple[str, ...]:

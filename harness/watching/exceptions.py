@@ -3,16 +3,39 @@
 import linecache
 import re
 import traceback
-from collections.abc import Iterator
 from types import FrameType
+from typing import NamedTuple
+
+from torch import Tensor
+
+from .norms import has_nan
 
 _NON_FINITE = re.compile(r"(?<![a-z])(is)?(nans?|infs?|infinity|(non-?|in)?finite)(?![a-z])", re.I)
-# What torch's checks say about bad values without naming them.
+# What libraries' checks say about bad values without naming them.
 _OUT_OF_RANGE = re.compile(
     r"positive.definite|singular|converge|ill-conditioned"
-    r"|invalid values|within the support|between 0 and 1|probabilit|>= 0|<= 1",
+    r"|invalid (values|numeric)|within the support|between 0 and 1|probabilit|>= 0|<= 1",
     re.I,
 )
+# What torch says of a NaN that was cast to an integer.
+_BAD_INDEX = re.compile(r"out of range in self|index -\d{9}|Class values must")
+_TEST_OF_VALUES = re.compile(r"\b(all|any|allclose|min|max|item)\(")
+
+
+class Stop(NamedTuple):
+    """A frame that an exception passed through."""
+
+    frame: FrameType
+    source: str  # of the expression that was running
+    check: str  # of the `assert`, or of the `if` above the `raise` or exit, if that is what ran
+
+    def tensors(self) -> dict[str, Tensor]:
+        variables = self.frame.f_locals.items()
+        return {name: v for name, v in variables if isinstance(v, Tensor) and not v.is_meta}
+
+    def named_tensors(self) -> list[Tensor]:
+        names = re.findall(r"\w+", self.source + self.check)
+        return [tensor for name, tensor in self.tensors().items() if name in names]
 
 
 def may_come_from_nan(error: BaseException) -> bool:
@@ -20,29 +43,42 @@ def may_come_from_nan(error: BaseException) -> bool:
     if isinstance(error, NameError | ImportError | AttributeError | SyntaxError | OSError):
         return False
     is_out_of_range = not isinstance(error, SystemExit) and _OUT_OF_RANGE.search(str(error))
-    return bool(is_out_of_range) or names_non_finite(error)
+    if is_out_of_range or is_bad_index(error) or names_non_finite(error):
+        return True
+    return any(  # a NaN fails every comparison
+        _TEST_OF_VALUES.search(stop.check) and any(map(has_nan, stop.named_tensors()))
+        for stop in stops_of(error)[:1]
+    )
+
+
+def is_bad_index(error: BaseException) -> bool:
+    return _BAD_INDEX.search(str(error)) is not None
 
 
 def names_non_finite(error: BaseException) -> bool:
     """Whether its message, or the check that raised it, speaks of NaN or infinity."""
-    return _NON_FINITE.search(f"{error} {_check_behind(error)}") is not None
+    check = next((stop.check for stop in stops_of(error)), "")
+    return _NON_FINITE.search(f"{error} {check}") is not None
 
 
-def frames_of(error: BaseException) -> Iterator[tuple[FrameType, int]]:
-    """The frames that `error` passed through, innermost first, without that of `exit()`."""
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-    return ((frame, n) for frame, n in frames if frame.f_globals.get("__name__") != "_sitebuiltins")
+def stops_of(error: BaseException) -> list[Stop]:
+    """Innermost first, without the frame of `exit()`."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    stops = []
+    for frame, place in zip(frames, traceback.extract_tb(error.__traceback__), strict=False):
+        lines, first = linecache.getlines(place.filename), place.lineno or 1
+        source = "".join(lines[first - 1 : place.end_lineno or first])
+        if frame.f_globals.get("__name__") != "_sitebuiltins":
+            stops.append(Stop(frame, source, _check_behind(source, lines[: first - 1], error)))
+    return stops[::-1]
 
 
-def _check_behind(error: BaseException) -> str:
-    """The source of the `assert`, or of the `if` above the `raise` or exit, that gave `error`."""
-    frame, number = next(frames_of(error), (None, 0))
-    lines = linecache.getlines(frame.f_code.co_filename)[:number] if frame else []
-    if not lines or lines[-1].lstrip().startswith(("assert", "if ")):
-        return "".join(lines[-1:])
-    if not (lines[-1].lstrip().startswith("raise") or isinstance(error, SystemExit)):
+def _check_behind(source: str, above: list[str], error: BaseException) -> str:
+    if source.lstrip().startswith(("assert", "if ")):
+        return source
+    if not (source.lstrip().startswith("raise") or isinstance(error, SystemExit)):
         return ""
-    outer = (line for line in reversed(lines) if line.strip() and _depth(line) < _depth(lines[-1]))
+    outer = (line for line in reversed(above) if line.strip() and _depth(line) < _depth(source))
     header = next(outer, "")
     return header if header.lstrip().startswith(("if ", "elif ")) else ""
 

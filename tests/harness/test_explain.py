@@ -146,8 +146,12 @@ def test_a_script_that_never_trains(cli, forked_scripts, tmp_path):
     ("line", "message"),
     [
         ("{}['key']", "KeyError: 'key'"),
-        ("torch.linalg.cholesky(-torch.eye(2))", "positive-definite"),
+        ("torch.ones(1).mul(torch.inf).bool()\ntorch.linalg.cholesky(-torch.eye(2))", "definite"),
         ("mask = torch.full((2,), -torch.inf)\nassert len(mask) == 3, 'short'", "short"),
+        ("gaps, x = torch.ones(2) * torch.nan, torch.ones(2)\nassert (x > 1).all(), 'low'", "low"),
+        ("gaps = torch.ones(2) * torch.nan\nassert gaps.shape == (3,), 'short'", "short"),
+        ("gaps = torch.ones(1) * torch.nan\ntorch.nn.Embedding(1, 1)(torch.tensor(5))", "range"),
+        ("mask = torch.ones(2) * -torch.inf\nint(float('nan'))", "NaN to integer"),
         ("torch.full((2,), torch.nan) @ torch.ones(3)", "RuntimeError"),
     ],
 )
