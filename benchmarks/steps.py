@@ -3,7 +3,6 @@
 import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -34,12 +33,13 @@ def diagnosing() -> Iterator[Ratio]:
         assert diagnosis and diagnosis.origin and diagnosis.step == 1000
 
     def reach() -> None:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            suppress(RuntimeError),
-            torch.autograd.detect_anomaly(),
-        ):
-            _bare_steps(Trainer(spec.effective, 0, "cpu"), 2000)
+        trainer = Trainer(spec.effective, 0, "cpu")  # first, since it turns anomaly mode off
+        with warnings.catch_warnings(action="ignore"), torch.autograd.detect_anomaly():
+            try:
+                _bare_steps(trainer, 2000)
+            except RuntimeError:
+                return
+        raise AssertionError("anomaly mode did not stop the run")
 
     ours, theirs = in_turns(3, lambda: seconds(diagnose), lambda: seconds(reach))
     what = "A diagnosed failure at step 1,000"
