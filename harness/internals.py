@@ -58,6 +58,11 @@ def schema_of(op: Any) -> tuple[str, list[tuple[str, bool]]]:
     return op._schema.name.partition("::")[2], arguments
 
 
+def out_arguments(op: Any) -> set[str]:
+    """The arguments that only receive an aten op's results. `Tag.out` needs torch 2.13."""
+    return {argument.name for argument in op._schema.arguments if argument.is_out}
+
+
 def saved_tensors(node: Node, names: Iterable[str]) -> dict[str, Tensor]:
     """What a backward node kept of its forward call, where reading it has no side effect."""
     found = {}

@@ -42,7 +42,7 @@ def op_of(func: Any) -> Op:
     raw_name, arguments = internals.schema_of(func)
     name = torch_name(raw_name)
     written = {argument for argument, is_written in arguments if is_written}
-    unread = written - {"self"} if torch.Tag.out in func.tags or "out" in written else set()
+    unread = written & internals.out_arguments(func)
     if name in _OVERWRITING or name.endswith("_like") or name.startswith("new_"):
         unread |= {"self"}
     if "batch_norm" in name and "backward" not in name:
