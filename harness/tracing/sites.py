@@ -1,21 +1,14 @@
 """Where an op was called from, in the user's terms."""
 
-import enum
 import linecache
 import sys
-import sysconfig
-from functools import lru_cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import NamedTuple
 
-from .. import internals
-from ..files import ENGINE, is_installed
+from ..watching.roles import Role, role_of
 from ..watching.roster import Roster
 
-_STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
-_PLUMBING = {"torch", "hydra", "omegaconf"}
-_MACHINERY = ("overrides.py", "autograd/", "utils/", "_", "nn/modules/", "nn/utils/parametriz")
 _SOURCE_LINES = 3
 
 
@@ -47,23 +40,10 @@ class Site(NamedTuple):
     place: Place | None  # the innermost line of user code, which may be a library's
     caller: Place | None  # if it is a library's, the user's own line that led there
     module: str | None
-    context: str | None  # "data", "optimizer", "recomputation" or "watching"
+    context: str | None  # "data", "optimizer", "recomputation" or "checking"
 
     def __str__(self) -> str:
         return self.op + (f" at {self.place}" if self.place else "")
-
-
-class Role(enum.Enum):
-    USER = enum.auto()
-    LIBRARY = enum.auto()
-    MODULE_CALL = enum.auto()
-    AUTOGRAD_ENTRY = enum.auto()
-    FUNCTION = enum.auto()  # a public torch function
-    OPTIMIZER = enum.auto()
-    DATA = enum.auto()
-    RECOMPUTATION = enum.auto()
-    WATCHING = enum.auto()
-    PLUMBING = enum.auto()
 
 
 def site_of(op: str, roster: Roster) -> Site:
@@ -97,46 +77,6 @@ def site_of(op: str, roster: Roster) -> Site:
             context = context or role.name.lower()
         frame = frame.f_back
     return Site(op, place, caller, module, context)
-
-
-@lru_cache(maxsize=8192)
-def role_of(code: CodeType) -> Role:
-    if code is internals.MODULE_CALL:
-        return Role.MODULE_CALL
-    if code is internals.ENGINE_ENTRY:
-        return Role.AUTOGRAD_ENTRY
-    path = Path(code.co_filename)
-    if path.is_relative_to(ENGINE):
-        return _role_in_harness(path.relative_to(ENGINE).as_posix())
-    for package in _PLUMBING & sys.modules.keys():
-        root = Path(sys.modules[package].__path__[0])
-        if path.is_relative_to(root):
-            inside = path.relative_to(root).as_posix()
-            return _role_in_torch(inside, code) if package == "torch" else Role.PLUMBING
-    if is_installed(path):  # a tensor subclass only passes the user's call on
-        return Role.PLUMBING if code.co_name == "__torch_function__" else Role.LIBRARY
-    if path.is_relative_to(_STANDARD_LIBRARY) or code.co_filename.startswith("<frozen"):
-        return Role.PLUMBING
-    return Role.USER
-
-
-def _role_in_harness(file: str) -> Role:
-    if file.startswith(("models/", "losses/")):
-        return Role.USER
-    roles = {"watching/norms.py": Role.WATCHING, "training/batches.py": Role.DATA}
-    return roles.get(file, Role.PLUMBING)
-
-
-def _role_in_torch(file: str, code: CodeType) -> Role:
-    name = code.co_name
-    if file.startswith("utils/data/"):
-        return Role.DATA
-    if file == "utils/checkpoint.py":
-        return Role.RECOMPUTATION if name in ("recompute_fn", "backward") else Role.PLUMBING
-    if file.startswith("optim/") and name == "step":
-        return Role.OPTIMIZER
-    is_public = not name.startswith(("_", "<")) and "<locals>" not in code.co_qualname
-    return Role.FUNCTION if is_public and not file.startswith(_MACHINERY) else Role.PLUMBING
 
 
 def _place(frame: FrameType) -> Place:

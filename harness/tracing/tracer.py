@@ -143,7 +143,7 @@ class Tracer(internals.DispatchMode):
         bad: list[Tensor],
     ) -> None:
         site, phase = self._site(op)
-        if site.context == "watching":
+        if site.context == "checking":
             return
         early = self._before_forward and site.module is None and phase != "backward"
         if early and phase == "forward" and self.step == 0:

@@ -8,6 +8,9 @@ from typing import Any
 import torch
 
 from ..errors import UsageError
+from ..watching.roles import Role, declare_role
+
+declare_role(__file__, Role.DATA)
 
 
 def endless(task: Any, generator: torch.Generator) -> Generator[Any, None, None]:

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 
 from .. import internals
+from .roles import Role, declare_role
+
+declare_role(__file__, Role.CHECKING)
 
 
 def measure(tensors: Sequence[Tensor], loss: Tensor | None = None) -> list[float]:
