@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from harness.errors import StoreError
+from harness.core.errors import StoreError
 from harness.reports.groups import Group, grouped
 from harness.store.location import Location
 from harness.store.model import Run

@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from harness.errors import UsageError
+from harness.core.errors import UsageError
 from harness.reports.html import parts
 from harness.store.location import Location, redact
 from harness.store.reader import NoStore

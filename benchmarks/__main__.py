@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from harness.launching.devices import usable_cores
+from harness.sweep.launching.devices import usable_cores
 
 from . import scale, scripts, steps, store, sweeps
 

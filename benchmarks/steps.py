@@ -7,13 +7,13 @@ from pathlib import Path
 
 import torch
 
-from harness.launching.job import make_importable
-from harness.planning.catalog import Catalog
-from harness.planning.composing import hydra_session
-from harness.planning.plan import plan
-from harness.runs import RunSpec
-from harness.training.run import run_task
-from harness.training.trainer import Trainer
+from harness.core.runs import RunSpec
+from harness.runners.task.run import run_task
+from harness.runners.task.trainer import Trainer
+from harness.sweep.launching.job import make_importable
+from harness.sweep.planning.catalog import Catalog
+from harness.sweep.planning.composing import hydra_session
+from harness.sweep.planning.plan import plan
 
 from .measuring import PROJECT, Ratio, in_turns, seconds
 
@@ -51,7 +51,7 @@ def _watched_step(scenario: str, steps: int, target: float) -> Ratio:
     trainer = Trainer(_spec(scenario, "safe").effective, 0, "cpu")
     ours, theirs = in_turns(
         300,
-        lambda: seconds(lambda: trainer.train(trainer.monitor.steps + steps)) / steps * 1000,
+        lambda: seconds(lambda: trainer.train(trainer.checker.steps + steps)) / steps * 1000,
         lambda: seconds(lambda: _bare_steps(trainer, steps)) / steps * 1000,
     )
     return Ratio(

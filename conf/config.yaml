@@ -1,5 +1,5 @@
 defaults:
-  - _schema  # harness/planning/schema.py: the types, and the defaults of a scenario's optional keys
+  - _schema  # harness/sweep/planning/schema.py: the types, and the defaults of a scenario's optional keys
   - scenario: ???
   - override hydra/launcher: pool
   - override hydra/job_logging: none

@@ -5,9 +5,9 @@ The names below, the safe ops in `harness.losses` and the command line are the p
 
 from pathlib import Path
 
-from .diagnosis import Diagnosis, NonFiniteError
-from .own_loop import watch
-from .scripts.score import log_score
+from .core.diagnosis import Diagnosis, NonFiniteError
+from .runners.script.score import log_score
+from .runners.watch import watch
 
 __all__ = ["Diagnosis", "NonFiniteError", "log_score", "watch"]
 

@@ -6,10 +6,10 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from harness import records
-from harness.errors import UsageError
-from harness.launching.workers import call_apart
-from harness.scripts.protocol import Answer
+from harness.core import records
+from harness.core.errors import UsageError
+from harness.runners.script.protocol import Answer
+from harness.sweep.launching.workers import call_in_subprocess
 
 
 def run_script_in_fork(request, environment, quiet):
@@ -17,12 +17,12 @@ def run_script_in_fork(request, environment, quiet):
         question, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
         records.save(request, question)
         with suppress(UsageError):  # the script's process may exit outright
-            call_apart(_script_main, question, answer)
+            call_in_subprocess(_script_main, question, answer)
         return records.load(Answer, answer)
 
 
 def _script_main(question, answer):
-    from harness.scripts.child import main
+    from harness.runners.script.child import main
 
     multiprocessing.process._parent_process = None  # as in a process of its own
     multiprocessing.current_process().name = "MainProcess"

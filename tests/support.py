@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from harness.cli.main import main
-from harness.planning.catalog import Catalog
-from harness.planning.composing import hydra_session
-from harness.planning.plan import plan
 from harness.store.location import Location
 from harness.store.model import Run
 from harness.store.reader import Reader
+from harness.sweep.planning.catalog import Catalog
+from harness.sweep.planning.composing import hydra_session
+from harness.sweep.planning.plan import plan
 
 ROOT = Path(__file__).parents[1]
 HARNESS = [sys.executable, "-m", "harness"]

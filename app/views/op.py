@@ -7,12 +7,12 @@ from pathlib import Path
 
 import streamlit as st
 
-from harness import records
-from harness.errors import UsageError
-from harness.planning.catalog import Catalog
+from harness.core import records
+from harness.core.errors import UsageError
 from harness.probing.model import Probe, Trace
 from harness.reports.html import parts
 from harness.reports.palette import colours
+from harness.sweep.planning.catalog import Catalog
 
 from .. import charts, selection, widgets
 

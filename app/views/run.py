@@ -2,13 +2,13 @@
 
 import streamlit as st
 
-from harness import artifacts
+from harness.core import artifacts
+from harness.core.runs import NAIVE, SAFE
+from harness.core.wording import counted
 from harness.reports import charts as shared
 from harness.reports.groups import Group
 from harness.reports.html import commands, parts
-from harness.runs import NAIVE, SAFE
 from harness.store.model import RUNNING, Run
-from harness.wording import counted
 
 from .. import charts, selection, widgets
 from ..live import Contents

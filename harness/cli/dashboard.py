@@ -6,9 +6,9 @@ import sys
 from argparse import Namespace
 from importlib.resources import files
 
-from ..errors import UsageError
-from ..planning.catalog import Catalog
+from ..core.errors import UsageError
 from ..store.location import Location
+from ..sweep.planning.catalog import Catalog
 
 _ADDRESS = "127.0.0.1"
 _SETTINGS = {

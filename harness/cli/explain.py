@@ -6,10 +6,10 @@ import tempfile
 from argparse import Namespace
 from pathlib import Path
 
-from ..errors import UsageError
-from ..scripts.driver import investigate
-from ..scripts.protocol import Request
-from ..wording import counted
+from ..core.errors import UsageError
+from ..core.wording import counted
+from ..runners.script.driver import investigate
+from ..runners.script.protocol import Request
 from .output import check_writable, conclude, say
 
 

@@ -2,10 +2,10 @@
 
 from argparse import Namespace
 
-from ..errors import UsageError
-from ..planning.catalog import Catalog
-from ..planning.yaml_files import read_scenario
-from ..runs import Config
+from ..core.errors import UsageError
+from ..core.runs import Config
+from ..sweep.planning.catalog import Catalog
+from ..sweep.planning.yaml_files import read_scenario
 
 
 def run(options: Namespace) -> int:

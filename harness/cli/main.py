@@ -6,7 +6,7 @@ import signal
 from importlib import import_module
 from pathlib import Path
 
-from ..errors import UsageError, unknown
+from ..core.errors import UsageError, unknown
 from ..store.location import redact
 from .output import say
 

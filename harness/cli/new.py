@@ -6,8 +6,8 @@ from pathlib import Path
 
 from jinja2 import Template
 
-from ..errors import UsageError
-from ..planning.catalog import Catalog
+from ..core.errors import UsageError
+from ..sweep.planning.catalog import Catalog
 
 _TEMPLATES = Path(__file__).with_name("templates")
 

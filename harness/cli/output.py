@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from .. import records
-from ..diagnosis import Diagnosis
-from ..errors import UsageError
+from ..core import records
+from ..core.diagnosis import Diagnosis
+from ..core.errors import UsageError
 
 
 def say(message: str) -> None:

@@ -4,18 +4,18 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 
-from ..planning.catalog import Catalog
 from ..probing.model import Probe
+from ..sweep.planning.catalog import Catalog
 
 
 def run(options: Namespace) -> int:
     catalog = Catalog.discover(options.config_dir)
     catalog.file_of(options.name)
 
-    from ..launching.job import make_importable
-    from ..planning.composing import hydra_session
-    from ..planning.plan import load_scenario
     from ..probing.probe import run_probe
+    from ..sweep.launching.job import make_importable
+    from ..sweep.planning.composing import hydra_session
+    from ..sweep.planning.plan import load_scenario
 
     with hydra_session(catalog):
         config = load_scenario(options.name, options.overrides, catalog)

@@ -7,7 +7,7 @@ from rich.live import Live
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from ..runs import RunResult, RunSpec
+from ..core.runs import RunResult, RunSpec
 from ..store.location import redact
 
 _STYLES = {"nonfinite": "red", "stalled": "yellow", "healthy": "green", "error": "bold red"}

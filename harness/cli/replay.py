@@ -6,15 +6,15 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from .. import artifacts
-from ..diagnosis import Diagnosis
-from ..errors import UsageError, describe, unknown
-from ..launching.job import make_importable
-from ..planning.fingerprint import source_digest
-from ..runs import RunSpec
+from ..core import artifacts
+from ..core.diagnosis import Diagnosis
+from ..core.errors import UsageError, describe, unknown
+from ..core.runs import RunSpec
 from ..store.location import Location
 from ..store.model import Run
 from ..store.reader import Reader
+from ..sweep.launching.job import make_importable
+from ..sweep.planning.fingerprint import source_digest
 from .output import check_writable, conclude, say
 
 
@@ -84,7 +84,7 @@ def _warn_of_changes(spec: RunSpec, stored: Run) -> None:
 
 
 def _replay_script(spec: RunSpec) -> Diagnosis:
-    from ..scripts.run import investigate_spec
+    from ..runners.script.run import investigate_spec
 
     with tempfile.TemporaryDirectory(prefix="nan-harness-") as journal:
         finding = investigate_spec(spec, Path(journal))
@@ -97,7 +97,7 @@ def _replay_script(spec: RunSpec) -> Diagnosis:
 def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
     import torch
 
-    from ..training import postmortem, snapshots
+    from ..runners.task import postmortem, snapshots
 
     make_importable(spec.import_roots)
     if spec.device == "cuda" and not torch.cuda.is_available():

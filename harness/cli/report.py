@@ -3,12 +3,12 @@
 from argparse import Namespace
 from collections.abc import Sequence
 
-from ..errors import UsageError, unknown
+from ..core.errors import UsageError, unknown
+from ..core.wording import counted
 from ..store.location import Location
 from ..store.model import Run
 from ..store.outbox import count_waiting
 from ..store.reader import Reader
-from ..wording import counted
 from .output import check_writable, say
 
 

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
-from ..planning.catalog import Catalog
-from ..runs import RunSpec
+from ..core.runs import RunSpec
+from ..core.wording import counted
 from ..store.location import Location
-from ..wording import counted
+from ..sweep.planning.catalog import Catalog
 from .output import say
 
 if TYPE_CHECKING:
-    from ..planning.plan import Plan
     from ..store.writer import Writer
+    from ..sweep.planning.plan import Plan
 
 
 def run(options: Namespace) -> int:
@@ -25,10 +25,10 @@ def run(options: Namespace) -> int:
             catalog.file_of(name)
     location = Location.current()
 
-    from ..launching.placement import device_for
-    from ..launching.workers import warm_up
-    from ..planning.composing import hydra_session
-    from ..planning.plan import plan
+    from ..sweep.launching.placement import device_for
+    from ..sweep.launching.workers import warm_up
+    from ..sweep.planning.composing import hydra_session
+    from ..sweep.planning.plan import plan
 
     with hydra_session(catalog):
         planned = plan(options.overrides, catalog, device_for)
@@ -39,11 +39,11 @@ def run(options: Namespace) -> int:
 
 
 def _sweep(plan: "Plan", location: Location) -> int:
-    from ..launching import dispatch
-    from ..launching.launcher import SweepTask
-    from ..launching.placement import is_cluster
-    from ..launching.provenance import sweep_provenance
     from ..store.reader import Reader
+    from ..sweep.launching import dispatch
+    from ..sweep.launching.launcher import SweepTask
+    from ..sweep.launching.placement import is_cluster
+    from ..sweep.launching.provenance import sweep_provenance
     from .progress import Display
 
     config = plan.config
@@ -83,13 +83,13 @@ def _sweep(plan: "Plan", location: Location) -> int:
 
 def _check_and_open(specs: Sequence[RunSpec], location: Location) -> "Writer":
     """Check the scenario's code while the store is opened, and deliver what was left waiting."""
-    from ..launching.preflight import check_targets
-    from ..launching.workers import call_apart
     from ..store.writer import Writer
+    from ..sweep.launching.preflight import check_targets
+    from ..sweep.launching.workers import call_in_subprocess
 
     distinct = list({(spec.scenario, spec.settings, spec.variant): spec for spec in specs}.values())
     checker = ThreadPoolExecutor(1)
-    checked = checker.submit(call_apart, check_targets, distinct)
+    checked = checker.submit(call_in_subprocess, check_targets, distinct)
     checker.shutdown(wait=False)
     writer = Writer(location, go_ahead=checked.result)
     checked.result()

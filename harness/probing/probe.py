@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..errors import UsageError, describe, unknown
-from ..runs import Config, apply_variant
-from ..training.building import build
+from ..core.errors import UsageError, describe, unknown
+from ..core.runs import Config, apply_variant
+from ..runners.task.building import build
 from .model import Probe, Region, Trace
 from .regions import grid, spans
 

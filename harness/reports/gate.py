@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from ..core.wording import counted
 from ..store.model import Run
-from ..wording import counted
 from .comparison import percent
 from .groups import grouped
 from .summary import summarise

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from ..runs import NAIVE, SAFE
+from ..core.runs import NAIVE, SAFE
 from ..store.keys import as_key
 from ..store.model import Run
 from .palette import Colours, colours

@@ -9,9 +9,9 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from ..diagnosis import Diagnosis
-from ..diagnosis.text import headline, sections
-from ..runs import SAFE
+from ..core.diagnosis import Diagnosis
+from ..core.diagnosis_text import headline, sections
+from ..core.runs import SAFE
 from ..store.model import Run
 from ..store.reader import Reader
 from . import charts

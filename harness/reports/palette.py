@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from itertools import cycle
 
-from ..runs import NAIVE, SAFE
+from ..core.runs import NAIVE, SAFE
 
 Colours = dict[str, str]
 

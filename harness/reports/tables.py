@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
+from ..core.wording import counted
 from ..store.model import Run
-from ..wording import counted
 from .comparison import percent
 from .summary import Summary
 

@@ -4,9 +4,9 @@ import json
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from .. import artifacts, records
-from ..diagnosis import Diagnosis
-from ..journal import Row, Step
+from ..core import artifacts, records
+from ..core.diagnosis import Diagnosis
+from ..core.journal import Row, Step
 from . import keys
 from .client import load_mlflow, log_steps
 

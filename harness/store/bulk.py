@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
-from ..journal import Row
+from ..core.journal import Row
 from . import keys
 from .model import LARGEST
 from .sql import BUSY_SECONDS

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from ..errors import StoreError, UsageError
-from ..journal import Row
+from ..core.errors import StoreError, UsageError
+from ..core.journal import Row
 from . import keys
 from .location import Location, redact
 from .model import Run, unclamped

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ..errors import StoreError
+from ..core.errors import StoreError
 from .client import connect
 from .location import Location
 

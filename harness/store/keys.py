@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ..diagnosis import Diagnosis
-from ..errors import FORMAT_VERSION
-from ..journal import Row
-from ..runs import COUNTED, RunResult, RunSpec
+from ..core.diagnosis import Diagnosis
+from ..core.errors import FORMAT_VERSION
+from ..core.journal import Row
+from ..core.runs import COUNTED, RunResult, RunSpec
 from .location import redact
 from .outbox import Label
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
-from ..errors import StoreError
+from ..core.errors import StoreError
 
 _DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
 _SECRETS = re.compile(

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..errors import check_format
-from ..runs import COUNTED
+from ..core.errors import check_format
+from ..core.runs import COUNTED
 
 RUNNING = "running"
 LARGEST = 1.7976931348623157e308  # MLflow stores an infinite metric as this

@@ -1,6 +1,6 @@
 """Runs on their way to the store.
 
-A run writes only to its own folder, a parcel. So training never waits for MLflow, and what has
+A run writes only to its own folder, an entry. So training never waits for MLflow, and what has
 ended survives a kill or a server that is down.
 """
 
@@ -14,8 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .. import artifacts, records
-from ..runs import RunResult, RunSpec
+from ..core import artifacts, records
+from ..core.runs import RunResult, RunSpec
 
 _LABEL, _RESULT, _LOCK = "label.json", "result.json", "lock"
 
@@ -27,7 +27,7 @@ class Label:
     provenance: dict[str, str]
 
 
-class Parcel:
+class OutboxEntry:
     """A run's folder. Its lock shows that a living sweep is looking after it."""
 
     def __init__(self, folder: Path, label: Label, lock: FileLock, is_recovered: bool) -> None:
@@ -39,13 +39,13 @@ class Parcel:
         self.may_be_stored = is_recovered
 
     @staticmethod
-    def create(outbox: Path, spec: RunSpec, provenance: dict[str, str]) -> "Parcel":
+    def create(outbox: Path, spec: RunSpec, provenance: dict[str, str]) -> "OutboxEntry":
         folder = outbox / uuid.uuid4().hex
         (folder / artifacts.FOLDER).mkdir(parents=True)
         lock = _lock(folder)
         label = Label(spec, int(time.time() * 1000), provenance)
         records.save(label, folder / _LABEL)  # last, since others pass over a folder without one
-        return Parcel(folder, label, lock, is_recovered=False)
+        return OutboxEntry(folder, label, lock, is_recovered=False)
 
     def result(self) -> RunResult | None:
         """How the run ended, if it has. The answer outlasts the folder."""
@@ -78,19 +78,19 @@ def write_result(folder: Path, result: RunResult) -> None:
     records.save(result, folder / _RESULT)
 
 
-def abandoned(outbox: Path) -> Iterator[Parcel]:
-    """Take over the parcels of sweeps that are gone."""
+def abandoned(outbox: Path) -> Iterator[OutboxEntry]:
+    """Take over the entries of sweeps that are gone."""
     for file in sorted(outbox.glob(f"*/{_LABEL}")):
         try:
             lock = _lock(file.parent)
-            parcel = Parcel(file.parent, records.load(Label, file), lock, is_recovered=True)
-            parcel.end(RunResult("interrupted"))
+            entry = OutboxEntry(file.parent, records.load(Label, file), lock, is_recovered=True)
+            entry.end(RunResult("interrupted"))
         except (Timeout, FileNotFoundError):  # its sweep is alive, or has just delivered it
             continue
         except ValueError:  # torn by a power cut; the run counts as not made
             shutil.rmtree(file.parent, ignore_errors=True)
             continue
-        yield parcel
+        yield entry
 
 
 def count_waiting(outbox: Path) -> int:

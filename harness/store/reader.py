@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
-from .. import artifacts, records
-from ..diagnosis import Diagnosis
-from ..errors import StoreError, UsageError
-from ..runs import RunSpec, Sources
+from ..core import artifacts, records
+from ..core.diagnosis import Diagnosis
+from ..core.errors import StoreError, UsageError
+from ..core.runs import RunSpec, Sources
 from .client import explained
 from .location import Location
 from .model import RUNNING, Run, ours, standing

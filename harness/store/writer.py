@@ -1,21 +1,21 @@
-"""Delivering parcels to MLflow. Every step of a delivery may safely be done twice."""
+"""Delivering entries to MLflow. Every step of a delivery may safely be done twice."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import artifacts
-from ..errors import StoreError
-from ..journal import read_rows
-from ..runs import RunResult, RunSpec
+from ..core import artifacts
+from ..core.errors import StoreError
+from ..core.journal import read_rows
+from ..core.runs import RunResult, RunSpec
 from . import keys
 from .bulk import insert_steps
 from .client import as_run, check_reachable, connect, explained, load_mlflow, log_steps
 from .creation import creation_lock, prepare_sqlite
 from .location import Location
 from .model import RUNNING, Run
-from .outbox import Parcel, abandoned
+from .outbox import OutboxEntry, abandoned
 
 _STEPS_A_BATCH = 330  # three metrics each, and MLflow takes 1,000 at a time
 _STEPS_AN_INSERT = 5000  # few enough that no reader waits long
@@ -39,17 +39,17 @@ class Writer:
                 self._experiments[name] = self._find_or_create_experiment(name)
         return self._experiments[name]
 
-    def deliver(self, parcel: Parcel) -> bool:
-        """Send what is new in the parcel. Return whether the store now has all of it."""
+    def deliver(self, entry: OutboxEntry) -> bool:
+        """Send what is new in the entry. Return whether the store now has all of it."""
         with explained(self.location, "write to"):
-            result = parcel.result()  # first, so that no step can follow the ones that are sent
+            result = entry.result()  # first, so that no step can follow the ones that are sent
             try:
-                run_id = parcel.run_id or self._open(parcel)
-                self._send_steps(run_id, parcel)
+                run_id = entry.run_id or self._open(entry)
+                self._send_steps(run_id, entry)
                 if result:
-                    self._close(run_id, parcel, result)
+                    self._close(run_id, entry, result)
             except Exception:
-                if not (parcel.run_id and self._is_deleted(parcel.run_id)):
+                if not (entry.run_id and self._is_deleted(entry.run_id)):
                     raise
                 # Another sweep has finished the same run meanwhile, or the user has deleted it.
         return result is not None
@@ -64,12 +64,12 @@ class Writer:
 
     def deliver_abandoned(self) -> Iterator[str]:
         """Deliver what earlier sweeps left in the outbox. Yield why for each that stays there."""
-        for parcel in abandoned(self.location.outbox):
+        for entry in abandoned(self.location.outbox):
             try:
-                self.deliver(parcel)
-                parcel.discard()
+                self.deliver(entry)
+                entry.discard()
             except StoreError as error:  # one run that the store refuses must not block the rest
-                yield f"an earlier run still waits in {parcel.folder}: {error}"
+                yield f"an earlier run still waits in {entry.folder}: {error}"
 
     def _find_or_create_experiment(self, name: str) -> str:
         found = self._client.get_experiment_by_name(name)
@@ -87,23 +87,23 @@ class Writer:
             )
         return str(found.experiment_id)
 
-    def _open(self, parcel: Parcel) -> str:
-        spec, attempt = parcel.label.spec, parcel.folder.name
+    def _open(self, entry: OutboxEntry) -> str:
+        spec, attempt = entry.label.spec, entry.folder.name
         experiment = self.experiment(spec.scenario)
         earlier: Sequence[Any] = []
-        if parcel.may_be_stored:
+        if entry.may_be_stored:
             anywhere = self._entities.ViewType.ALL
             earlier = self._client.search_runs(
                 [experiment], f"tags.attempt = '{attempt}'", anywhere
             )
-        parcel.may_be_stored = True
+        entry.may_be_stored = True
         run = (
             earlier[0]
             if earlier
             else self._client.create_run(
                 experiment,
-                parcel.label.started,
-                keys.starting_tags(parcel.label, attempt),
+                entry.label.started,
+                keys.starting_tags(entry.label, attempt),
                 run_name=f"{spec.variant}-{spec.seed}",
             )
         )
@@ -111,25 +111,25 @@ class Writer:
         if run.info.lifecycle_stage == "active":
             params = [self._entities.Param(*item) for item in keys.params(spec).items()]
             self._client.log_batch(run_id, params=params, synchronous=True)
-        parcel.run_id, parcel.steps_sent = run_id, as_run(run).steps
+        entry.run_id, entry.steps_sent = run_id, as_run(run).steps
         return run_id
 
-    def _send_steps(self, run_id: str, parcel: Parcel) -> None:
+    def _send_steps(self, run_id: str, entry: OutboxEntry) -> None:
         file = self.location.file
         most = _STEPS_AN_INSERT if file else _STEPS_A_BATCH
-        while rows := read_rows(parcel.folder, parcel.steps_sent, most):
+        while rows := read_rows(entry.folder, entry.steps_sent, most):
             inserted = 0
             if file:  # the last step still goes through MLflow, which keeps the latest values
                 inserted = len(rows) - 1
-                insert_steps(file, run_id, rows[:inserted], parcel.steps_sent)
-            log_steps(self._client, run_id, rows[inserted:], parcel.steps_sent + inserted)
-            parcel.steps_sent += len(rows)
+                insert_steps(file, run_id, rows[:inserted], entry.steps_sent)
+            log_steps(self._client, run_id, rows[inserted:], entry.steps_sent + inserted)
+            entry.steps_sent += len(rows)
             if len(rows) < most:
                 break
 
-    def _close(self, run_id: str, parcel: Parcel, result: RunResult) -> None:
-        self._send_artifacts(run_id, parcel.folder / artifacts.FOLDER)
-        ended = parcel.ended_at()
+    def _close(self, run_id: str, entry: OutboxEntry, result: RunResult) -> None:
+        self._send_artifacts(run_id, entry.folder / artifacts.FOLDER)
+        ended = entry.ended_at()
         metrics = keys.closing_metrics(result).items()
         self._client.log_batch(
             run_id,
@@ -138,7 +138,7 @@ class Writer:
             synchronous=True,
         )
         self._client.set_terminated(run_id, keys.STATUS.get(result.outcome, "FINISHED"), ended)
-        self._retire_duplicates(parcel.label.spec)
+        self._retire_duplicates(entry.label.spec)
 
     def _send_artifacts(self, run_id: str, folder: Path) -> None:
         recorded = self._client.get_run(run_id).info.artifact_uri

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..diagnosis import Element
+from ..core.diagnosis import Element
 from .ops import Operands
 from .sites import Site
 
@@ -16,7 +16,7 @@ _MOST_ROWS = 8
 _MOST_OPERANDS = 5
 
 
-class Way(enum.Enum):
+class Cause(enum.Enum):
     COMPUTED = enum.auto()  # from finite operands
     ENTERED = enum.auto()  # it came from outside torch, or from before tracing began
     WRITTEN = enum.auto()  # as a constant, outside the steps, or as a NaN
@@ -25,14 +25,14 @@ class Way(enum.Enum):
     MASK = enum.auto()  # an infinite constant
 
 
-# Lower is guiltier. An infinity is often meant, so whoever turns it into NaN is to blame.
-GUILT = {
-    Way.COMPUTED: 0,
-    Way.ENTERED: 0,
-    Way.WRITTEN: 0,
-    Way.UNINITIALISED: 1,
-    Way.CONVERTED: 2,
-    Way.MASK: 3,
+# The lowest rank gets the blame. An infinity is often meant, so it ranks below its conversion.
+RANK = {
+    Cause.COMPUTED: 0,
+    Cause.ENTERED: 0,
+    Cause.WRITTEN: 0,
+    Cause.UNINITIALISED: 1,
+    Cause.CONVERTED: 2,
+    Cause.MASK: 3,
 }
 
 
@@ -51,18 +51,18 @@ class Moment:
 @dataclass(frozen=True)
 class Birth:
     moment: Moment
-    way: Way
+    cause: Cause
     element: Element
     numbers: dict[str, float]  # the operands' values at that element, where they line up with it
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for the births of one line in one step, as in a loop."""
-        return self.moment.step, self.moment.phase, self.moment.site, self.way
+        return self.moment.step, self.moment.phase, self.moment.site, self.cause
 
 
-def witness(
-    moment: Moment, way: Way, result: Tensor, where: Tensor, operands: Operands, aligned: bool
+def describe_birth(
+    moment: Moment, cause: Cause, result: Tensor, where: Tensor, operands: Operands, aligned: bool
 ) -> Birth:
     """Describe the first element of `result` that `where` selects."""
     first = torch.unravel_index(where.flatten().byte().argmax(), result.shape)
@@ -88,7 +88,7 @@ def witness(
         tuple(rows),
         tuple(shown[:_MOST_OPERANDS]),
     )
-    return Birth(moment, way, element, numbers)
+    return Birth(moment, cause, element, numbers)
 
 
 def lines_up(operand: Tensor, result: Tensor) -> bool:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from .. import internals
-from ..watching.exceptions import is_bad_index, may_come_from_nan, names_non_finite, stops_of
-from ..watching.norms import has_nan
-from ..watching.roles import Role, role_of
+from ..instrument import internals
+from ..instrument.exceptions import is_bad_index, may_come_from_nan, names_non_finite, stops_of
+from ..instrument.norms import has_nan
+from ..instrument.roles import Role, role_of
 from .ops import floats_in, is_bad
 from .tracer import Tracer
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..patching import intercepted
+from ..instrument.patches import intercepted
 
 
 @contextmanager

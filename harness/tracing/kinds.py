@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from .births import Birth, Way
+from .births import Birth, Cause
 
 
 class Kind(NamedTuple):
@@ -107,13 +107,13 @@ _DIVISORS = {"div": "other", "reciprocal": "self", "addcdiv": "tensor2"}
 
 def classify(birth: Birth, diverging: bool) -> Kind:
     moment = birth.moment
-    if birth.way is Way.UNINITIALISED:
+    if birth.cause is Cause.UNINITIALISED:
         return UNINITIALISED
-    if birth.way is Way.ENTERED or (birth.way is Way.WRITTEN and moment.phase == "data"):
+    if birth.cause is Cause.ENTERED or (birth.cause is Cause.WRITTEN and moment.phase == "data"):
         return BAD_DATA
-    if birth.way in (Way.WRITTEN, Way.MASK):
+    if birth.cause in (Cause.WRITTEN, Cause.MASK):
         return CONSTANT
-    if birth.way is Way.CONVERTED:
+    if birth.cause is Cause.CONVERTED:
         if moment.phase == "backward":
             return MASKED_BRANCH
         if "softmax" in moment.kernel or "attention" in moment.kernel:

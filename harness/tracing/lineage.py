@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .births import GUILT, Birth
+from .births import RANK, Birth
 from .sites import Site
 
 _MOST_BIRTHS = 12
@@ -52,9 +52,9 @@ Lineage = tuple[Trail, ...]
 
 
 def merged(trails: Iterable[Trail]) -> Lineage:
-    """One trail a birth, guiltiest and earliest first."""
+    """One trail a birth, by rank and then by age."""
     distinct: dict[Any, Trail] = {}
-    for trail in sorted(trails, key=lambda t: (GUILT[t.birth.way], t.birth.moment.order)):
+    for trail in sorted(trails, key=lambda t: (RANK[t.birth.cause], t.birth.moment.order)):
         distinct.setdefault(trail.birth.key, trail)
     return tuple(distinct.values())[:_MOST_BIRTHS]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
+from ..instrument import internals
 from .calls import torch_name
 
 # In-place ops that never read what they overwrite.

@@ -6,8 +6,8 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-from ..watching.roles import Role, role_of
-from ..watching.roster import Roster
+from ..instrument.registry import ModuleRegistry
+from ..instrument.roles import Role, role_of
 
 _SOURCE_LINES = 3
 
@@ -46,7 +46,7 @@ class Site(NamedTuple):
         return self.op + (f" at {self.place}" if self.place else "")
 
 
-def site_of(op: str, roster: Roster) -> Site:
+def site_of(op: str, registry: ModuleRegistry) -> Site:
     """Read the stack. In a backward pass, only the frames that the pass itself has entered count.
 
     If the user called a torch function that is written in Python, its name replaces `op`.
@@ -64,7 +64,7 @@ def site_of(op: str, roster: Roster) -> Site:
             elif in_library and role is Role.USER:
                 caller, in_library = _place(frame), False
         elif role is Role.MODULE_CALL:
-            module, naming = module or roster.name_of(frame.f_locals["self"]), False
+            module, naming = module or registry.name_of(frame.f_locals["self"]), False
         elif role is Role.FUNCTION:
             op = frame.f_code.co_qualname.removeprefix("Tensor.") if naming else op
         elif role is Role.OPTIMIZER:

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import internals
-from ..diagnosis import Origin
-from ..watching.roster import Roster
-from .births import Birth, Moment, Way
+from ..core.diagnosis import Origin
+from ..instrument import internals
+from ..instrument.registry import ModuleRegistry
+from .births import Birth, Cause, Moment
 from .calls import Calls
-from .descent import account_for
 from .lineage import Lineage, Marks
 from .ops import Op, Operands, floats_in, is_bad, op_of
+from .propagation import account_for
 from .sites import Site, site_of
 
 _SITE = "nan-harness site"  # the key of a backward node's forward call, in its metadata
@@ -29,9 +29,9 @@ _ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow", "addcmul", "addcdiv", 
 class Tracer(internals.DispatchMode):
     """Traces between `start` and `stop`, and changes no value unless asked to `heal` an origin."""
 
-    def __init__(self, roster: Roster, heal: Origin | None = None) -> None:
+    def __init__(self, registry: ModuleRegistry, heal: Origin | None = None) -> None:
         super().__init__()
-        self.roster, self.calls, self.marks = roster, Calls(), Marks()
+        self.registry, self.calls, self.marks = registry, Calls(), Marks()
         self.step = 0
         self.births: Counter[tuple[Site, str]] = Counter()  # by site and value, lately
         self.peaks: deque[tuple[str, float]] = deque(maxlen=_MOST_PEAKS)
@@ -112,7 +112,7 @@ class Tracer(internals.DispatchMode):
     def _site(self, op: Op) -> tuple[Site, str]:
         """The call that is responsible for the running op, and its phase."""
         node = internals.running_node()
-        site = site_of(op.name if node else self.calls.name() or op.name, self.roster)
+        site = site_of(op.name if node else self.calls.name() or op.name, self.registry)
         if node is None or site.context == "recomputation":
             if site.context == "data" and site.module is None:
                 return site, "data"
@@ -170,7 +170,7 @@ class Tracer(internals.DispatchMode):
 
     def _note(self, birth: Birth, result: Tensor) -> None:
         site, heal = birth.moment.site, self._heal
-        if birth.way is not Way.UNINITIALISED:
+        if birth.cause is not Cause.UNINITIALISED:
             self.births[site, birth.element.value] += 1
         if heal and site.place and (site.op, str(site.place)) == (heal.op, heal.site):
             result.nan_to_num_(0.0, _HEALED_INFINITY, -_HEALED_INFINITY)
@@ -188,7 +188,9 @@ class Tracer(internals.DispatchMode):
             tensor = next(floats_in(output), None)
             # Under vmap, a value cannot be read.
             if tensor is not None and tensor.numel() and not internals.is_transformed(tensor):
-                self.peaks.append((self.roster.name_of(module), tensor.detach().abs().max().item()))
+                self.peaks.append(
+                    (self.registry.name_of(module), tensor.detach().abs().max().item())
+                )
 
 
 def _operands(

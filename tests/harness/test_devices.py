@@ -4,8 +4,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from harness.launching import devices, launcher
-from harness.launching.workers import Worker
+from harness.sweep.launching import devices, launcher
+from harness.sweep.launching.workers import Worker
 from tests.support import losses, stored
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -26,7 +26,7 @@ def test_the_launcher_spreads_runs_over_visible_gpus(
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setattr(launcher, "call_apart", lambda _: count)
+    monkeypatch.setattr(launcher, "call_in_subprocess", lambda _: count)
     given = []
     task = SimpleNamespace(
         specs=[SimpleNamespace(device="cuda")],

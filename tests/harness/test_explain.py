@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.scripts import driver
+from harness.runners.script import driver
 from tests.support import HARNESS
 
 CASES = Path(__file__).with_name("cases")

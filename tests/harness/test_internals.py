@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import internals
+from harness.instrument import internals
 
 
 def test_foreach_norm():

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.errors import UsageError
-from harness.planning.overrides import parse_seeds
-from harness.runs import apply_variant
+from harness.core.errors import UsageError
+from harness.core.runs import apply_variant
+from harness.sweep.planning.overrides import parse_seeds
 from tests.support import planned
 
 TOY = Path("scenario/toy.yaml")

@@ -13,12 +13,12 @@ from pathlib import Path
 
 import pytest
 
-from harness.launching.placement import device_for
-from harness.planning.catalog import Catalog
-from harness.planning.composing import hydra_session
-from harness.planning.plan import plan
 from harness.store.location import Location
 from harness.store.outbox import count_waiting
+from harness.sweep.launching.placement import device_for
+from harness.sweep.planning.catalog import Catalog
+from harness.sweep.planning.composing import hydra_session
+from harness.sweep.planning.plan import plan
 from tests.support import HARNESS, free_port, is_listening, losses, running, stored, wait_until
 
 SWEEP = ["scenario=toy", "seed=0", "+scenario.task.blank=0.03"]
@@ -79,7 +79,7 @@ def test_a_server_on_postgres_with_artifacts_and_submitit(project, cli, monkeypa
 
 
 def test_results_wait_on_disk_while_the_server_is_down(project, cli, monkeypatch, tmp_path):
-    monkeypatch.setattr("harness.store.courier._RETRY_SECONDS", 0)
+    monkeypatch.setattr("harness.store.uploader._RETRY_SECONDS", 0)
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
     serve = f"sqlite:///{project}/mlflow.db", tmp_path / "artifacts", port

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from harness.journal import Journal, Step
-from harness.runs import RunResult
+from harness.core.journal import Journal, Step
+from harness.core.runs import RunResult
 from harness.store.location import Location, redact
-from harness.store.outbox import Parcel, abandoned
+from harness.store.outbox import OutboxEntry, abandoned
 from harness.store.reader import Reader
 from harness.store.writer import Writer
 from tests.support import mlflow_client, mlflow_runs, planned, stored
@@ -22,15 +22,15 @@ def contents(folder):
     return {file: hashlib.sha256(file.read_bytes()).digest() for file in files}
 
 
-def parcel_with(steps, outcome=None):
+def entry_with(steps, outcome=None):
     (spec,) = planned("scenario=toy", "seed=0", "variant=safe")
-    parcel = Parcel.create(Location.current().outbox, spec, {})
-    with Journal(parcel.folder) as journal:
+    entry = OutboxEntry.create(Location.current().outbox, spec, {})
+    with Journal(entry.folder) as journal:
         for step, loss in enumerate(steps):
             journal.write(Step(step, loss, 1.0))
     if outcome:
-        parcel.end(RunResult(outcome))
-    return parcel
+        entry.end(RunResult(outcome))
+    return entry
 
 
 def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, monkeypatch, cli):
@@ -77,11 +77,11 @@ def test_other_programs_runs_are_ignored_and_a_newer_format_is_refused(project, 
 
 
 def test_a_delivery_that_was_cut_short_resumes_without_doubles(project):
-    writer, parcel = Writer(Location.current()), parcel_with([1.0, float("inf"), float("nan")])
-    assert not writer.deliver(parcel)
+    writer, entry = Writer(Location.current()), entry_with([1.0, float("inf"), float("nan")])
+    assert not writer.deliver(entry)
     assert repr(Reader(writer.location).curves(*stored()).loss.tolist()) == "[1.0, inf, nan]"
     assert list(abandoned(writer.location.outbox)) == []
-    parcel.release()  # as when its sweep is killed
+    entry.release()  # as when its sweep is killed
 
     (recovered,) = abandoned(writer.location.outbox)
     assert writer.deliver(recovered)
@@ -92,7 +92,7 @@ def test_a_delivery_that_was_cut_short_resumes_without_doubles(project):
 
 def test_a_run_that_was_overtaken_is_dropped_quietly(project):
     writer = Writer(Location.current())
-    slow, quick = parcel_with([1.0]), parcel_with([2.0], "healthy")
+    slow, quick = entry_with([1.0]), entry_with([2.0], "healthy")
     writer.deliver(slow)
     writer.deliver(quick)
     slow.end(RunResult("healthy"))

@@ -8,13 +8,13 @@ import psutil
 import pytest
 import torch
 
-from harness.launching.devices import Slot
-from harness.launching.job import perform
-from harness.launching.workers import Worker
-from harness.store.outbox import Parcel
-from harness.training import snapshots
-from harness.training.batches import to_device
-from harness.training.trainer import Trainer
+from harness.runners.task import snapshots
+from harness.runners.task.batches import to_device
+from harness.runners.task.trainer import Trainer
+from harness.store.outbox import OutboxEntry
+from harness.sweep.launching.devices import Slot
+from harness.sweep.launching.job import perform
+from harness.sweep.launching.workers import Worker
 from tests.support import planned
 
 Pair = namedtuple("Pair", "x y")
@@ -61,7 +61,7 @@ def test_reduced_precision_records_unscaled_values(trainer_for, precision):
         with trainer_for(*words) as trainer:
             trainer.scaler.load_state_dict({**trainer.scaler.state_dict(), "scale": 256.0})
             trainer.train(until=1)
-        return trainer.monitor.recent[0][1:3]
+        return trainer.checker.recent[0][1:3]
 
     full, reduced = first_step(), first_step(f"scenario.precision={precision}")
     assert reduced != full
@@ -107,9 +107,9 @@ def test_a_workers_memory_does_not_grow_with_its_runs(folder):
     worker, sizes, outcomes = Worker(Slot()), [], set()
     try:
         for spec in planned("scenario=toy", "seed=0..11", "variant=naive", *words):
-            parcel = Parcel.create(folder / "outbox", spec, {})
-            worker.submit(perform, spec, parcel.folder).result()
-            outcomes.add(parcel.result().outcome)
+            entry = OutboxEntry.create(folder / "outbox", spec, {})
+            worker.submit(perform, spec, entry.folder).result()
+            outcomes.add(entry.result().outcome)
             sizes.append(
                 psutil.Process(worker.submit(os.getpid).result()).memory_info().rss / 2**20
             )

@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import harness
+from harness.instrument.norms import measure
 from harness.tracing.births import Birth
 from harness.tracing.lineage import Trail
-from harness.watching.norms import measure
 
 DEVICES = [
     "cpu",
@@ -140,6 +140,6 @@ def test_the_engine_runs_with_torch_alone():
     code = """if True:
         import sys
         sys.modules.update(dict.fromkeys(["hydra", "omegaconf", "mlflow", "streamlit", "rich"]))
-        import harness.scripts.child, harness.training.run
+        import harness.runners.script.child, harness.runners.task.run
     """
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import harness
-from harness.planning.catalog import BUILT_IN
-from harness.training.run import run_task
-from harness.training.trainer import Trainer
+from harness.runners.task.run import run_task
+from harness.runners.task.trainer import Trainer
+from harness.sweep.planning.catalog import BUILT_IN
 from tests.support import planned
 
 NAMES = sorted(file.stem for file in BUILT_IN.glob("*.yaml"))
@@ -43,7 +43,7 @@ def test_every_variant_of_every_file_takes_a_step(name):
     for variant in ["safe"] if name.endswith("_full") else spec.config["variants"]:
         with closing(Trainer(replace(spec, variant=variant).effective, 0, "cpu")) as trainer:
             trainer.train(until=1)
-        assert trainer.monitor.steps == 1
+        assert trainer.checker.steps == 1
 
 
 @pytest.mark.parametrize("name", ORIGINS)
@@ -92,7 +92,7 @@ def test_the_loop_watching_and_tracing_change_no_bit(name):
 
     trainer = Trainer(spec.effective, 0, "cpu")
     trainer.train(until=5)
-    assert [step.loss for step in trainer.monitor.recent] == plain_loop(False) == plain_loop(True)
+    assert [step.loss for step in trainer.checker.recent] == plain_loop(False) == plain_loop(True)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -103,6 +103,6 @@ def test_cuda_runs_repeat(name):
     def run():
         trainer = Trainer(spec.effective, 0, "cuda")
         trainer.train(until=20)
-        return list(trainer.monitor.recent), trainer.score()
+        return list(trainer.checker.recent), trainer.score()
 
     assert run() == run()

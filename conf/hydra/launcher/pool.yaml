@@ -1,3 +1,3 @@
 # Worker processes on this machine.
-_target_: harness.launching.launcher.PoolLauncher
+_target_: harness.sweep.launching.launcher.PoolLauncher
 runs_per_gpu: 1

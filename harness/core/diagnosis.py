@@ -1,0 +1,90 @@
+"""The fields of a diagnosis. They are also its JSON, so numbers that may be NaN are text."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The op that made the value which did the damage."""
+
+    phase: str  # data, forward, backward or optimizer
+    op: str
+    file: str
+    line: int
+    module: str | None = None
+    kernel: str | None = None  # the low-level op, inside `op` or its derivative
+    source: tuple[str, ...] = ()  # the lines up to and including `line`
+    called_from: str | None = None  # the user's own line, if `file` belongs to a library
+
+    @property
+    def site(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Element:
+    """The first bad element of the origin's result."""
+
+    index: tuple[int, ...]
+    value: str
+    dtype: str
+    shape: tuple[int, ...]
+    bad: int  # how many elements are NaN or infinite
+    rows: tuple[int, ...]  # the first few of them, by their index on the first axis
+    operands: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Growth:
+    step: int
+    loss: str
+    grad_norm: str
+
+
+@dataclass(frozen=True)
+class Peak:
+    """The largest magnitude in a module's output."""
+
+    module: str
+    magnitude: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """Whether training failed, and if so when, where and why. `str()` gives it as a report."""
+
+    failed: bool
+    step: int | None = None
+    origin: Origin | None = None
+    symptom: str | None = None  # what watching saw go bad first
+    updates: int | None = None  # optimizer updates before the failing step
+    kind: str | None = None
+    mechanism: str | None = None
+    fix: str | None = None
+    element: Element | None = None
+    bad_input: str | None = None  # the input and its rows, if the value came with the data
+    path: tuple[str, ...] = ()
+    cleared: tuple[str, ...] = ()
+    growth: tuple[Growth, ...] = ()
+    activations: tuple[Peak, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def blames_data(self) -> bool:
+        return self.origin is not None and self.origin.phase == "data"
+
+    def noting(self, *notes: str) -> "Diagnosis":
+        return replace(self, notes=tuple(dict.fromkeys((*self.notes, *notes))))
+
+    def __str__(self) -> str:
+        from .diagnosis_text import render  # which imports this module
+
+        return render(self)
+
+
+class NonFiniteError(FloatingPointError):
+    """Raised by `watch` at the step where training turns NaN or infinite."""
+
+    def __init__(self, diagnosis: Diagnosis) -> None:
+        super().__init__(diagnosis)
+        self.diagnosis = diagnosis

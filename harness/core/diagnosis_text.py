@@ -1,0 +1,98 @@
+"""A diagnosis as text, laid out like a compiler error."""
+
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+
+from .diagnosis import Diagnosis, Element, Origin
+from .wording import counted
+
+_WIDTH = 100
+_LABEL = 14
+
+
+def render(diagnosis: Diagnosis) -> str:
+    lines = [headline(diagnosis)]
+    if diagnosis.origin:
+        lines += _excerpt(diagnosis.origin)
+    for label, entries in sections(diagnosis):
+        for number, entry in enumerate(entries):
+            lead = ("" if number else f"{label}: ").rjust(_LABEL)
+            lines += textwrap.wrap(
+                entry,
+                _WIDTH,
+                initial_indent=lead,
+                subsequent_indent=" " * _LABEL,
+                break_long_words=False,
+                break_on_hyphens=False,
+            )
+    return "\n".join(lines)
+
+
+def headline(diagnosis: Diagnosis) -> str:
+    if not diagnosis.failed:
+        return "All finite."
+    when = f"step {diagnosis.step}"
+    if diagnosis.updates is not None and diagnosis.updates != diagnosis.step:
+        when += f" (after {counted(diagnosis.updates, 'optimizer update')})"
+    origin = diagnosis.origin
+    if origin is None:
+        return f"Non-finite at {when}, origin not found"
+    where = {
+        "data": f"bad data from {origin.op}",
+        "forward": f"{origin.op} in the forward pass",
+        "backward": f"the derivative of {origin.op} in the backward pass",
+        "optimizer": f"{origin.op} in the optimizer update",
+    }[origin.phase]
+    return f"Non-finite at {when}: {where}" + (f" [{diagnosis.kind}]" if diagnosis.kind else "")
+
+
+def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
+    """The labelled parts that follow the source line, without the empty ones."""
+    growth = [
+        f"step {row.step}: loss {row.loss}, gradient norm {row.grad_norm}"
+        for row in diagnosis.growth
+    ]
+    peaks = [f"up to {peak.magnitude} out of {peak.module}" for peak in diagnosis.activations]
+    element = diagnosis.element
+    parts: list[tuple[str, Sequence[str | None]]] = [
+        ("symptom", [diagnosis.symptom]),
+        ("value", [_value(element) if element else None]),
+        ("operands", _operands(element, diagnosis.origin) if element else ()),
+        ("input", [diagnosis.bad_input]),
+        ("why", [diagnosis.mechanism]),
+        ("fix", [diagnosis.fix]),
+        ("path", diagnosis.path),
+        ("activations", peaks),
+        ("growth", growth),
+        ("harmless", diagnosis.cleared),
+        ("note", diagnosis.notes),
+    ]
+    filled = [(label, [entry for entry in entries if entry]) for label, entries in parts]
+    return [(label, entries) for label, entries in filled if entries]
+
+
+def _excerpt(origin: Origin) -> Iterator[str]:
+    yield f"  --> {origin.site}" + (f", in module {origin.module}" if origin.module else "")
+    if origin.called_from:
+        yield f"      called from {origin.called_from}"
+    for number, line in enumerate(origin.source, origin.line - len(origin.source) + 1):
+        yield f"{'>' if number == origin.line else ' '} {number:>4} | {line}".rstrip()
+    yield ""
+
+
+def _operands(element: Element, origin: Origin | None) -> list[str]:
+    """They are those of the low-level op, so name that if the user wrote another."""
+    if origin and element.operands and (origin.kernel != origin.op or origin.phase == "backward"):
+        whole = f"{'the derivative of ' * (origin.phase == 'backward')}{origin.op}"
+        return [f"of {origin.kernel}, within {whole}", *element.operands]
+    return [*element.operands]
+
+
+def _value(element: Element) -> str:
+    if not element.shape:
+        return f"{element.value}, a {element.dtype} scalar"
+    return (
+        f"{element.value} at {list(element.index)} of a {element.dtype} tensor of shape "
+        f"{list(element.shape)}; {element.bad} of {math.prod(element.shape)} elements are bad"
+    )

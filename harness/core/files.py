@@ -1,0 +1,38 @@
+"""Whose code a file holds, and where a script lies."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from .errors import UsageError
+
+_PACKAGE = __name__.partition(".")[0]
+
+
+def is_engine(file: str) -> bool:
+    return Path(file).is_relative_to(_folder_of(_PACKAGE)) and not is_built_in_scenario(file)
+
+
+def is_built_in_scenario(file: str) -> bool:
+    """These install inside the package, but are traced as a user's code is."""
+    packages = f"{_PACKAGE}.models", f"{_PACKAGE}.losses"
+    return any(Path(file).is_relative_to(_folder_of(package)) for package in packages)
+
+
+def is_installed(file: str | Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def find_script(script: str, roots: Sequence[str]) -> Path:
+    for root in roots:
+        if (path := Path(root, Path(script).expanduser())).is_file():
+            return path
+    raise UsageError(f"there is no script {script} in {' or '.join(roots)}. Correct its path.")
+
+
+@cache
+def _folder_of(package: str) -> Path:
+    spec = find_spec(package)
+    assert spec and spec.origin
+    return Path(spec.origin).parent

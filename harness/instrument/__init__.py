@@ -1,0 +1,1 @@
+"""Watching a loop: step events, the checks of every step, and the recorder."""

@@ -1,0 +1,29 @@
+"""The tensors that a backward pass gives gradients to."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+
+from .registry import Named
+
+
+def leaves_of(roots: Iterable[Any]) -> list[Tensor]:
+    """Walk the autograd graph below `roots`. This finds weights that no module or optimizer has."""
+    stack = [root.grad_fn for root in roots if isinstance(root, Tensor) and root.grad_fn]
+    seen: set[Any] = {None, *stack}
+    leaves = []
+    while stack:
+        node: Any = stack.pop()
+        edges = node.next_functions
+        if not edges and hasattr(node, "variable"):
+            leaves.append(node.variable)
+        for child, _ in edges:
+            if child not in seen:
+                seen.add(child)
+                stack.append(child)
+    return leaves
+
+
+def gradients_of(tensors: Named) -> Named:
+    return {name: grad for name, tensor in tensors.items() if (grad := tensor.grad) is not None}

@@ -1,0 +1,135 @@
+"""The modules under watch, with names for their tensors."""
+
+import inspect
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import internals
+from .norms import has_nan, is_finite
+
+Named = dict[str, Tensor]
+
+_REMEMBERED_SETS = 32
+
+
+@dataclass(frozen=True)
+class Weights:
+    all: Named
+    finite: Named  # without those that hold an infinite constant from the start, as a CRF's do
+
+
+class ModuleRegistry:
+    """Names modules and weights, and knows which buffers and weights must stay finite."""
+
+    def __init__(self, *modules: nn.Module) -> None:
+        # Weak throughout, so that a model which its owner drops is freed.
+        self._members = WeakIdKeyDictionary(dict.fromkeys(modules))
+        self._names = WeakIdKeyDictionary()
+        self._finite_at_first = WeakIdKeyDictionary()
+        self._bare = modules[0] if len(modules) == 1 else None  # its paths need no prefix
+        self.refresh()
+
+    def add(self, module: nn.Module) -> None:
+        self._members[module] = None
+        self._weight_sets: dict[tuple[int, ...], Weights] = {}
+        self.is_stale = True
+
+    def refresh(self) -> None:
+        """Take stock again, after modules or buffers were added."""
+        self._slots: list[tuple[str, weakref.ref[nn.Module], str]] = []
+        self._positions: dict[int, int] = {}
+        self._weight_sets = {}
+        for prefix, root in self._roots():
+            for path, module in root.named_modules(prefix=prefix):
+                self._names[module] = path or type(module).__name__
+                for name, weight in module.named_parameters(prefix=path, recurse=False):
+                    self._names[weight] = name
+                    self._positions.setdefault(id(weight), len(self._positions))
+                self._slots += [
+                    (f"{path}.{key}".lstrip("."), weakref.ref(module), key)
+                    for key, _ in internals.own_buffers(module).items()
+                ]
+        self.is_stale = False
+        self.buffers()
+
+    def name_of(self, module: nn.Module) -> str:
+        name: str = self._names.get(module) or type(module).__name__
+        return name
+
+    def buffers(self) -> Named:
+        """The floating-point buffers, but for those that were non-finite when first seen."""
+        watched = {}
+        for name, reference, key in self._slots:
+            module = reference()
+            buffer = getattr(module, key, None)
+            if isinstance(buffer, Tensor) and buffer.is_floating_point() and _has_values(buffer):
+                finite_at_first = self._finite_at_first.setdefault(module, {})
+                if key not in finite_at_first:
+                    finite_at_first[key] = is_finite(buffer)
+                if finite_at_first[key]:
+                    watched[name] = buffer
+        return watched
+
+    def weights(self, tensors: Sequence[Tensor]) -> Weights:
+        """Name `tensors`, in their model's order. A loop asks for the same few sets every step."""
+        key = tuple(map(id, tensors))
+        if key not in self._weight_sets:
+            if len(self._weight_sets) == _REMEMBERED_SETS:
+                self._weight_sets.clear()
+            self._weight_sets[key] = self._name_weights(tensors)
+        return self._weight_sets[key]
+
+    def _name_weights(self, tensors: Sequence[Tensor]) -> Weights:
+        named: Named = {}
+        taken: set[str] = set()
+        distinct = {id(tensor): tensor for tensor in tensors if _has_values(tensor)}
+        for _, weight in sorted(
+            distinct.items(), key=lambda item: self._positions.get(item[0], -1)
+        ):
+            if weight not in self._names:
+                self._names[weight] = _variable_name(weight) or f"tensor{list(weight.shape)}"
+            if weight not in self._finite_at_first:
+                self._finite_at_first[weight] = is_finite(weight) or has_nan(weight)
+            named[_unique(self._names[weight], taken)] = weight
+        return Weights(named, {n: w for n, w in named.items() if self._finite_at_first[w]})
+
+    def _roots(self) -> Iterator[tuple[str, nn.Module]]:
+        members: list[nn.Module] = list(self._members)
+        children = {id(child) for module in members for child in module.children()}
+        taken: set[str] = set()
+        for module in members:
+            if id(module) == id(self._bare):
+                yield "", module
+            elif id(module) not in children:
+                yield _unique(_variable_name(module) or type(module).__name__, taken), module
+
+
+def _variable_name(value: object) -> str | None:
+    """What the outermost caller that has a variable for `value` calls it."""
+    found = None
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package not in ("torch", "harness"):
+            variables = (*frame.f_locals.items(), *frame.f_globals.items())
+            found = next((n for n, v in variables if v is value and n != "self"), found)
+    return found
+
+
+def _unique(name: str, taken: set[str]) -> str:
+    """`name`, numbered if it is taken. The result joins `taken`."""
+    numbered, count = name, 1
+    while numbered in taken:
+        count += 1
+        numbered = f"{name}#{count}"
+    taken.add(numbered)
+    return numbered
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not (is_lazy(tensor) or tensor.is_meta)

@@ -1,0 +1,1 @@
+"""Diagnosing a failed step by running it again under the tracer."""

@@ -1,0 +1,1 @@
+"""Watching an unmodified script, in a process of its own."""

@@ -1,0 +1,1 @@
+"""Training a task in the harness's own loop."""

@@ -1,0 +1,56 @@
+"""Building objects from `_target_` nodes.
+
+This follows Hydra's conventions without Hydra, whose partials are slow and would stand between
+the user's code and its ops in every stack.
+"""
+
+import pkgutil
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from ...core.runs import targets
+from ..seeding import seed_everything
+
+_SPECIAL = {"_target_", "_partial_", "_args_", "_convert_", "_recursive_"}
+
+
+def build(node: Any, *args: Any) -> Any:
+    """Build `node`, and everything within it, passing `args` first."""
+    if isinstance(node, list):
+        return [build(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "_target_" not in node:
+        return {key: build(value) for key, value in node.items()}
+    target = locate(node["_target_"])
+    args = (*args, *build(node.get("_args_", [])))
+    kwargs = arguments_of(node)
+    if node.get("_recursive_", True):
+        kwargs = build(kwargs)
+    return partial(target, *args, **kwargs) if node.get("_partial_") else target(*args, **kwargs)
+
+
+def import_targets(config: Any) -> None:
+    """Make what a module draws as it is imported the same, whichever run imports it first."""
+    for target in targets(config):
+        seed_everything(0)
+        locate(target)
+
+
+def arguments_of(node: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in node.items() if key not in _SPECIAL}
+
+
+def locate(target: str) -> Any:
+    try:
+        return pkgutil.resolve_name(target)
+    except AttributeError:
+        # That may hide a module which exists but fails to import. If so, let it speak.
+        parent = target.rpartition(".")[0]
+        try:
+            import_module(parent)
+        except ModuleNotFoundError as missing:
+            if not parent.startswith(missing.name or ""):
+                raise
+        raise

@@ -1,0 +1,64 @@
+"""A thread that keeps the store up to date with the running entries."""
+
+import threading
+import time
+
+from ..core.errors import StoreError
+from ..core.wording import counted
+from .outbox import OutboxEntry
+from .writer import Writer
+
+_ROUND_SECONDS = 2.0
+_RETRY_SECONDS = 10.0  # at the end, for a store that has stopped answering
+_HASTY_SECONDS = 4.0  # at the end, after Ctrl-C
+
+
+class Uploader:
+    """On leaving the block it delivers what is left. What it cannot stays in the outbox."""
+
+    def __init__(self, writer: Writer) -> None:
+        self.trouble: StoreError | None = None  # from the latest round
+        self._writer = writer
+        self._entries: list[OutboxEntry] = []
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="uploader", daemon=True)
+
+    def __enter__(self) -> "Uploader":
+        self._thread.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._closing.set()
+        self._thread.join(_HASTY_SECONDS if kind is KeyboardInterrupt else None)
+        for entry in [] if self._thread.is_alive() else self._entries:
+            entry.release()
+        if self._entries and self.trouble and kind is None:
+            raise StoreError(
+                f"{self.trouble} The results of {counted(len(self._entries), 'run')} wait in "
+                f"{self._writer.location.outbox}. Repeat the command to deliver them."
+            )
+
+    def add(self, entry: OutboxEntry) -> None:
+        self._entries.append(entry)
+
+    def _run(self) -> None:
+        while not self._closing.wait(_ROUND_SECONDS):
+            self._round()
+        give_up = time.monotonic() + _RETRY_SECONDS
+        self._round()
+        while self.trouble and time.monotonic() < give_up:
+            time.sleep(1)
+            self._round()
+
+    def _round(self) -> None:
+        trouble = None
+        for entry in list(self._entries):
+            try:
+                if self._writer.deliver(entry):
+                    self._entries.remove(entry)
+                    entry.discard()
+            except StoreError as error:
+                if trouble:  # twice, so it is the store and not one entry
+                    break
+                trouble = error
+        self.trouble = trouble

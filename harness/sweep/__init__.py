@@ -1,0 +1,1 @@
+"""From overrides to run specs, and from run specs to results."""

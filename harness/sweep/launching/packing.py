@@ -1,0 +1,61 @@
+"""The files that are stored with every run."""
+
+import hashlib
+import inspect
+from array import array
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import yaml
+
+from ...core import artifacts, records
+from ...core.journal import read_rows
+from ...core.runs import RunResult, RunSpec, Sources, targets
+
+
+def pack_inputs(spec: RunSpec, folder: Path) -> None:
+    files = folder / artifacts.FOLDER
+    records.save(spec, files / artifacts.SPEC)
+    config = {"variant": spec.variant, "seed": spec.seed, "device": spec.device}
+    text = yaml.safe_dump(
+        {**config, "scenario": spec.effective}, sort_keys=False, allow_unicode=True
+    )
+    (files / artifacts.CONFIG).write_text(text, encoding="utf-8")
+    records.save(Sources(_sources(spec)), files / artifacts.SOURCES)
+
+
+def pack_outputs(result: RunResult, folder: Path) -> RunResult:
+    """Return the result, with the digest of its losses."""
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    files = folder / artifacts.FOLDER
+    if result.diagnosis:
+        records.save(result.diagnosis, files / artifacts.DIAGNOSIS)
+        (files / artifacts.DIAGNOSIS_TEXT).write_text(f"{result.diagnosis}\n", encoding="utf-8")
+    # The same numbers as the metrics, but a hundred times faster to read back.
+    rows = read_rows(folder)
+    columns = {"loss": [row.loss for row in rows], "grad_norm": [row.grad_norm for row in rows]}
+    schema = pa.schema({name: pa.float64() for name in columns})
+    parquet.write_table(pa.table(columns, schema), files / artifacts.CURVES, use_dictionary=False)
+    digest = hashlib.sha256(array("d", columns["loss"])).hexdigest()[:12]
+    return replace(result, loss_digest=digest)
+
+
+def _sources(spec: RunSpec) -> dict[str, str]:
+    """The code of the arguments that any variant changes, as this variant has them."""
+    from ...runners.task.building import import_targets, locate
+
+    effective, changed = spec.effective, []
+    for variant in spec.config["variants"].values():
+        for section, arguments in variant.items():
+            if isinstance(arguments, dict):
+                own = effective[section] or {}
+                changed.append({name: own.get(name) for name in arguments})
+    import_targets(changed)
+    sources = {}
+    for target in targets(changed):
+        with suppress(OSError, TypeError):  # built into Python or torch
+            sources[target] = inspect.getsource(locate(target))
+    return sources

@@ -1,0 +1,91 @@
+"""The checks that need torch or the scenario's own code. They run in a worker."""
+
+import inspect
+import os
+import traceback
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import UsageError, describe, unknown
+from ...core.runs import RunSpec
+from .job import make_importable, output_to
+
+
+def count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def check_targets(specs: Sequence[RunSpec]) -> None:
+    """Import every `_target_`, and match it with its arguments. Nothing is built."""
+    for spec in specs:
+        make_importable(spec.import_roots)
+        try:
+            with output_to(Path(os.devnull)):
+                _check(spec)
+        except UsageError as error:
+            raise UsageError(f"{spec.file}: {error}") from None
+
+
+def _check(spec: RunSpec) -> None:
+    from ...runners.task.trainer import check_task
+
+    config = spec.effective
+    for section, positional in [("task", 0), ("optimizer", 1), ("scheduler", 1)]:
+        for key, node in _nodes(config[section], section):
+            target = _imported(node["_target_"], key)
+            _check_arguments(target, node, key, positional if key == section else 0)
+            if key == "task" and isinstance(target, type):
+                check_task(target)
+
+
+def _nodes(node: Any, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    if isinstance(node, dict) and "_target_" in node:
+        yield key, node
+    if isinstance(node, dict | list):
+        for name, child in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _nodes(child, f"{key}.{name}")
+
+
+def _imported(name: Any, key: str) -> Any:
+    from ...runners.task.building import locate
+
+    try:
+        target = locate(str(name))
+    except (Exception, SystemExit) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        where = f" (at {frame.filename}:{frame.lineno})" if frame.name == "<module>" else ""
+        raise UsageError(
+            f"{key}._target_ {name} cannot be imported: {describe(error)}{where}. It must name a "
+            "class or function in the config folder, the working folder or an installed package."
+        ) from None
+    if not callable(target):
+        raise UsageError(f"{key}._target_ {name} is no class or function.")
+    return target
+
+
+def _check_arguments(target: Any, node: dict[str, Any], key: str, positional: int) -> None:
+    from ...runners.task.building import arguments_of
+
+    try:
+        signature = inspect.signature(target)
+    except (TypeError, ValueError):
+        return
+    arguments = arguments_of(node)
+    bind = signature.bind_partial if node.get("_partial_") else signature.bind
+    try:
+        bind(*[None] * (positional + len(node.get("_args_", []))), **arguments)
+    except TypeError as error:
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values())
+        stray = (
+            [] if takes_any else [name for name in arguments if name not in signature.parameters]
+        )
+        problem = unknown("argument", stray[0], signature.parameters) if stray else f"{error}."
+        hint = (
+            ""
+            if stray or positional or key == "task"
+            else " To pass a function, add _partial_: true."
+        )
+        raise UsageError(f"{key} ({node['_target_']}): {problem}{hint}") from None

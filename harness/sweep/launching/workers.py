@@ -1,0 +1,82 @@
+"""Worker processes."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
+from multiprocessing import forkserver
+from typing import Any, TypeVar
+
+from ...core.errors import UsageError
+from ...core.processes import describe_exit
+from .devices import Slot
+
+T = TypeVar("T")
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+
+
+def warm_up() -> None:
+    """Start importing torch for the workers, while this process goes on with other things."""
+    _CONTEXT.set_forkserver_preload([f"{__package__}.preload"])
+    os.environ.setdefault("PYTHONHASHSEED", "0")  # so that a set of strings repeats its order
+    # The server inherits this. Ctrl-C must not make it print a traceback while it imports.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        forkserver.ensure_running()
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+class Worker:
+    """A pool of one process, so that its death or its killing touches no other run."""
+
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        warm_up()
+        self._pool = ProcessPoolExecutor(1, _CONTEXT, _initialize_worker, (slot, dict(os.environ)))
+        pid = self._pool.submit(os.getpid).result()
+        self._process = next(p for p in multiprocessing.active_children() if p.pid == pid)
+
+    def submit(self, function: Callable[..., T], *args: Any) -> Future[T]:
+        return self._pool.submit(function, *args)
+
+    def kill(self) -> str:
+        """End the process and all that it started. Return how it ended."""
+        assert self._process.pid
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._pool.shutdown(cancel_futures=True)
+        return describe_exit(self._process.exitcode)
+
+
+def call_in_subprocess(function: Callable[..., T], *args: Any) -> T:
+    """Call `function` in a worker of its own, to keep torch and users' code out of this process."""
+    worker = Worker(Slot())
+    try:
+        return worker.submit(function, *args).result()
+    except BrokenProcessPool:
+        raise UsageError(f"the process that imports the scenario {worker.kill()}.") from None
+    finally:
+        worker.kill()
+
+
+def _initialize_worker(slot: Slot, environment: dict[str, str]) -> None:
+    os.setpgid(0, 0)  # a group of its own: Ctrl-C goes to the sweep alone, which kills the group
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    os.environ.update(environment)
+    if slot.gpu is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu
+    multiprocessing.set_start_method(None, force=True)  # DataLoaders start workers as anywhere else
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os.killpg(0, signal.SIGKILL)

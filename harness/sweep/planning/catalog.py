@@ -1,0 +1,48 @@
+"""Finding scenario files."""
+
+import re
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+from ...core.errors import UsageError, unknown
+
+BUILT_IN = Path(str(files("harness.conf"))) / "scenario"
+NAME = re.compile(r"\w[\w.-]*")
+
+
+@dataclass(frozen=True)
+class Catalog:
+    """The built-in scenarios, and those in scenario/ of the config and working folders."""
+
+    files: dict[str, list[Path]]
+    import_roots: tuple[str, ...]
+
+    @staticmethod
+    def discover(config_dir: Path | None) -> "Catalog":
+        roots = [Path.cwd()]
+        if config_dir is not None:
+            roots.insert(0, config_dir.expanduser().resolve())
+            if not (roots[0] / "scenario").is_dir():
+                raise UsageError(
+                    f"there is no folder {config_dir / 'scenario'}. "
+                    "--config-dir DIR reads scenarios from DIR/scenario/NAME.yaml."
+                )
+        found: dict[str, list[Path]] = {}
+        for folder in dict.fromkeys([BUILT_IN, *(root / "scenario" for root in roots)]):
+            for file in sorted(folder.iterdir()) if folder.is_dir() else []:
+                if file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith("."):
+                    found.setdefault(file.stem, []).append(file)
+        return Catalog(found, tuple(dict.fromkeys(map(str, roots))))
+
+    def file_of(self, name: str) -> Path:
+        if name not in self.files:
+            hint = "" if len(self.import_roots) > 1 else " For your own, see --config-dir."
+            raise UsageError(unknown("scenario", name, self.files) + hint)
+        first, *others = self.files[name]
+        if others:
+            rival = "a built-in scenario" if first.parent == BUILT_IN else first
+            raise UsageError(f"{others[0]} has the same name as {rival}. Rename it.")
+        if not NAME.fullmatch(name):
+            raise UsageError(f"{first}: name it with letters, digits, '_', '-' and '.' only.")
+        return first

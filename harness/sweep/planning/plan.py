@@ -1,0 +1,108 @@
+"""From overrides to the list of runs."""
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from ...core.errors import UsageError, unknown
+from ...core.runs import NAIVE, SAFE, Config, RunSpec
+from . import overrides as grammar
+from .catalog import Catalog
+from .composing import compose, resolve
+from .fingerprint import fingerprint, source_digest
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: RunSpec
+    overrides: tuple[str, ...]  # that compose its configuration
+
+
+@dataclass(frozen=True)
+class Plan:
+    jobs: list[Job]
+    config: DictConfig  # for the keys that the whole sweep shares
+
+
+def plan(
+    words: Sequence[str], catalog: Catalog, choose_device: Callable[[DictConfig], str]
+) -> Plan:
+    """Check all that can be checked without importing the scenario. Needs `hydra_session`."""
+    parsed = grammar.parse(words)
+    jobs: dict[object, Job] = {}
+    for combination in parsed.combinations:
+        name = _scenario_name(combination)
+        file = catalog.file_of(name)
+        config = compose(file, combination)
+        seeds = parsed.seeds or grammar.parse_seeds(str(config.seed))
+        scenario = resolve(config, file, seed=0)
+        variants = _variants(parsed.variants, scenario)
+        grammar.check_size(len(parsed.combinations) * len(seeds) * len(variants))
+        device = choose_device(config)
+        source = source_digest(scenario, catalog.import_roots)
+        settings = fingerprint(scenario, source, device)
+        interpolates_seed = repr(resolve(config, file, seed=1)) != repr(scenario)
+        for seed in seeds:
+            own = resolve(config, file, seed) if interpolates_seed else scenario
+            for variant in variants:
+                spec = RunSpec(
+                    scenario=name,
+                    variant=variant,
+                    seed=seed,
+                    settings=settings,
+                    source=source,
+                    config=own,
+                    device=device,
+                    file=str(file),
+                    import_roots=catalog.import_roots,
+                    command=_command(catalog, combination, variant, seed, device),
+                )
+                jobs.setdefault(spec.key, Job(spec, (*combination, f"seed={seed}")))
+    return Plan(list(jobs.values()), config)
+
+
+def load_scenario(name: str, words: Sequence[str], catalog: Catalog) -> Config:
+    """One scenario with overrides. Needs `hydra_session`."""
+    first, *more = grammar.parse([f"scenario={name}", *words]).combinations
+    if more:
+        raise UsageError("give each key one value here; only a sweep takes several.")
+    file = catalog.file_of(name)
+    return resolve(compose(file, first), file, seed=0)
+
+
+def _scenario_name(combination: Sequence[str]) -> str:
+    for word in combination:
+        key, _, name = word.partition("=")
+        if key == "scenario":
+            return name.strip("'\"")
+    typed = [word.partition("=")[0] for word in combination]
+    close = get_close_matches("scenario", [key for key in typed if "." not in key], n=1)
+    mistyped = f"unknown key {close[0]!r}. " if close else ""
+    raise UsageError(f"{mistyped}Choose a scenario with scenario=NAME; `list` shows them.")
+
+
+def _variants(asked: list[str] | None, scenario: Config) -> list[str]:
+    known = list(scenario["variants"])
+    for name in asked or []:
+        if name not in known:
+            raise UsageError(unknown("variant", name, known))
+    return asked or ([NAIVE, SAFE] if NAIVE in known and SAFE in known else known)
+
+
+def _command(
+    catalog: Catalog, combination: Sequence[str], variant: str, seed: int, device: str
+) -> str:
+    """The command that repeats one run."""
+    *config_dirs, working = map(Path, catalog.import_roots)
+    words = ["python", "-m", "harness"]
+    for folder in config_dirs:
+        shown = folder.relative_to(working) if folder.is_relative_to(working) else folder
+        words += ["--config-dir", str(shown)]
+    words += [word for word in combination if word.lstrip("+~").startswith("scenario")]
+    return shlex.join(
+        [*words, f"variant={variant}", f"seed={seed}", f"device={device}", "force=true"]
+    )

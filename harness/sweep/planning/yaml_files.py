@@ -1,0 +1,93 @@
+"""Reading scenario files as people save them."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from ...core.errors import UsageError, unknown
+from ...core.runs import Config
+from .schema import DEFAULTS
+
+MAX_BYTES = 2**20
+
+_HINTS = {
+    "\t": " Indent with spaces, not tabs.",
+    "\xa0": " Replace its no-break spaces, as text from a web page has, with plain ones.",
+    "```": " Remove the lines of ``` around it.",
+}
+
+
+def read_scenario(file: Path) -> Config:
+    text = _text(file)
+    try:
+        verbatim = yaml.load(text, yaml.BaseLoader)  # every scalar as a string
+        if not isinstance(verbatim, dict):
+            raise UsageError(f"{file} must hold keys such as task, optimizer, steps and variants.")
+        config: Any = OmegaConf.to_container(OmegaConf.create(text))
+    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
+        raise UsageError(f"{file} is not valid YAML: {_reason(error, text)}") from error
+
+    _check_keys(config, {*DEFAULTS, "defaults"}, file, "")
+    _keep_args_as_typed(config, verbatim, file)
+    if "variants" in config:
+        config["variants"] = _variants(config["variants"], verbatim.get("variants"), file)
+    if config.get("description", "") is None:
+        del config["description"]
+    return dict(config)
+
+
+def _variants(parsed: Any, verbatim: Any, file: Path) -> Config:
+    if not isinstance(parsed, dict):
+        raise UsageError(f"{file}: variants must map names to changes, as in `naive: {{}}`.")
+    # YAML would read the names `off` and `1e-3` as False and 0.001.
+    as_typed = verbatim if isinstance(verbatim, dict) and len(verbatim) == len(parsed) else parsed
+    variants = {}
+    for (name, typed), changes in zip(as_typed.items(), parsed.values(), strict=True):
+        if not isinstance(changes or {}, dict):
+            raise UsageError(f"{file}: variant {name} must hold scenario keys, or be {{}}.")
+        variant = variants[str(name)] = changes or {}
+        _check_keys(variant, DEFAULTS.keys() - {"variants", "probe"}, file, f"variant {name}: ")
+        _keep_args_as_typed(variant, typed, file)
+    return variants
+
+
+def _check_keys(config: Config, known: set[str], file: Path, where: str) -> None:
+    for key in config:
+        if key not in known:
+            raise UsageError(f"{file}: {where}{unknown('key', str(key), known)}")
+
+
+def _keep_args_as_typed(config: Config, verbatim: Any, file: Path) -> None:
+    """A script must get `1e-3`, `007` and `no`, not 0.001, 7 and False."""
+    if "args" not in config or "args" not in verbatim:
+        return
+    args = verbatim["args"] or []
+    if not isinstance(args, list) or not all(isinstance(arg, str) for arg in args):
+        raise UsageError(f'{file}: args must be a list of words, as in [--seed, "{{seed}}"].')
+    config["args"] = args
+
+
+def _text(file: Path) -> str:
+    if file.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{file} is over the limit of 1 MiB for a scenario file.")
+    content = file.read_bytes()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file}, line {line}, is not UTF-8. Save the file as UTF-8.") from error
+    return text.rstrip("\x1a")
+
+
+def _reason(error: Exception, text: str) -> str:
+    mark = getattr(error, "problem_mark", None)
+    if mark is None:
+        return str(error).splitlines()[0]
+    near = "".join(text.splitlines()[: mark.line + 1])  # the parser may stumble lines later
+    hint = "".join(cure for sign, cure in _HINTS.items() if sign in near)
+    return f"line {mark.line + 1}: {getattr(error, 'problem', '')}.{hint}"

@@ -1,0 +1,122 @@
+"""Accounting for a non-finite result: what it inherited, and what the op itself made."""
+
+import cmath
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..instrument import internals
+from .births import Birth, Cause, Moment, describe_birth, lines_up, looks_like_mask
+from .lineage import Hop, Lineage, Trail, merged
+from .ops import Op, Operands, floats_in, is_bad
+
+
+def account_for(
+    result: Tensor,
+    op: Op,
+    operands: Operands,
+    moment: Moment,
+    lineage_of: Callable[[Any], Lineage],
+    context: Callable[[], Operands],
+) -> tuple[Lineage, list[Birth]]:
+    """The lineage of `result`, and the births in it that are new.
+
+    `lineage_of` knows the past of a tensor or a number, and `context` gives further values worth
+    showing with a birth.
+    """
+    bad, nan = ~result.isfinite(), result.isnan()
+    aligned = op.is_pointwise or op.is_listwise
+    inherited: list[Trail] = []
+    births: list[Birth] = []
+    from_bad, from_nan = [], []  # for each bad operand, the elements that it can explain
+
+    def born(cause: Cause, where: Tensor) -> None:
+        shown = [(name, value) for name, value in operands if _is_numeric(value)]
+        births.append(describe_birth(moment, cause, result, where, [*context(), *shown], aligned))
+
+    if op.leaves_uninitialised:
+        born(Cause.UNINITIALISED, bad)
+        return (Trail(births[0]),), births
+
+    for name, value in operands:
+        if not _is_bad_operand(value):
+            continue
+        source = torch.as_tensor(value, device=result.device)
+        reach, nan_reach = _reach(name, source, op, operands, result, aligned)
+        if not ((reach & ~nan_reach & bad) | (nan_reach & nan)).any():
+            continue
+        from_bad.append(reach)
+        from_nan.append(nan_reach)
+        if known := lineage_of(value):
+            inherited += (_met(trail, source, moment) for trail in known)
+        elif isinstance(value, Tensor):
+            cause = Cause.MASK if looks_like_mask(source) else Cause.ENTERED
+            births.append(
+                describe_birth(moment, cause, source, ~source.isfinite(), [], aligned=False)
+            )
+        else:
+            born(_cause_of_constant(value, result, moment), bad)
+
+    nowhere = torch.zeros_like(bad)
+    explained = reduce(torch.logical_or, from_bad, nowhere)
+    if (fresh := bad & ~explained).any():
+        born(Cause.COMPUTED, fresh)
+    if (converted := nan & explained & ~reduce(torch.logical_or, from_nan, nowhere)).any():
+        born(Cause.CONVERTED, converted)
+    hop = Hop(moment.site, moment.phase)
+    return merged([*(trail.through(hop) for trail in inherited), *map(Trail, births)]), births
+
+
+def _is_numeric(value: Any) -> bool:
+    return isinstance(value, float) or any(tensor is value for tensor in floats_in(value))
+
+
+def _is_bad_operand(value: Any) -> bool:
+    if isinstance(value, float | complex):
+        return not cmath.isfinite(value)
+    return _is_numeric(value) and is_bad(value)
+
+
+def _reach(
+    name: str, source: Tensor, op: Op, operands: Operands, result: Tensor, aligned: bool
+) -> tuple[Tensor, Tensor]:
+    """The elements of `result` that the operand's non-finite values, and its NaNs, can affect."""
+    bad, nan = ~source.isfinite(), source.isnan()
+    if not (aligned and lines_up(source, result)):
+        return bad.any().to(result.device), nan.any().to(result.device)
+    given = dict(operands)
+    if op.name == "where":
+        chosen = given["condition"] if name == "self" else ~given["condition"]
+    elif op.name == "masked_fill":
+        chosen = given["mask"] if name == "value" else ~given["mask"]
+    else:
+        return bad, nan
+    return bad & chosen, nan & chosen
+
+
+def _cause_of_constant(value: float, result: Tensor, moment: Moment) -> Cause:
+    if cmath.isnan(value):
+        return Cause.WRITTEN
+    in_data = moment.phase == "data" and not looks_like_mask(internals.base_of(result))
+    return Cause.WRITTEN if in_data else Cause.MASK
+
+
+def _met(trail: Trail, source: Tensor, moment: Moment) -> Trail:
+    """Note the input in which bad data first reaches the forward pass."""
+    birth = trail.birth
+    is_data = birth.moment.phase == "data" or birth.cause is Cause.ENTERED
+    if trail.bad_input or not is_data or moment.phase == "data" or moment.before_forward:
+        return trail
+    element = describe_birth(
+        moment, birth.cause, source, ~source.isfinite(), [], aligned=False
+    ).element
+    return replace(trail, bad_input=describe_input(moment, element.shape, element.rows))
+
+
+def describe_input(moment: Moment, shape: tuple[int, ...], rows: tuple[int, ...]) -> str:
+    where = f", in rows {list(rows)}" if rows else ""
+    return f"the input of shape {list(shape)} to {moment.site}{where}"

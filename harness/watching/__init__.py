@@ -1,1 +1,0 @@
-"""The cheap checks that every step gets."""
