@@ -3,7 +3,7 @@
 from argparse import Namespace
 
 from ..core.errors import UsageError
-from ..core.runs import Config
+from ..core.scenario import Config
 from ..sweep.planning.catalog import Catalog
 from ..sweep.planning.yaml_files import read_scenario
 

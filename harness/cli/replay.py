@@ -34,7 +34,7 @@ def run(options: Namespace) -> int:
     )
     _warn_of_changes(spec, stored)
 
-    if chosen.effective["script"]:
+    if chosen.effective.script:
         diagnosis = _replay_script(chosen)
     elif stored.failed:
         diagnosis = _replay_step(chosen, stored, reader)
@@ -90,7 +90,7 @@ def _replay_script(spec: RunSpec) -> Diagnosis:
         finding = investigate_spec(spec, Path(journal))
     if finding.diagnosis is None:
         say(finding.answer.traceback)
-        raise UsageError(f"{spec.effective['script']} crashed: {finding.answer.crash}")
+        raise UsageError(f"{spec.effective.script} crashed: {finding.answer.crash}")
     return finding.diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
 
 

@@ -1,13 +1,12 @@
 """What a run is asked to do, and how it ended."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from .diagnosis import Diagnosis
+from .scenario import Config, Scenario, apply_variant
 
-Config = dict[str, Any]
 Outcome = Literal["nonfinite", "stalled", "healthy", "error", "interrupted"]
 
 # The outcomes that say something about the scenario. A run with another one is retried.
@@ -35,7 +34,7 @@ class RunSpec:
         return self.scenario, self.settings, self.variant, self.seed
 
     @property
-    def effective(self) -> Config:
+    def effective(self) -> Scenario:
         return apply_variant(self.config, self.variant)
 
 
@@ -56,26 +55,6 @@ class Sources:
     """The code that sets a variant apart, by its `_target_`."""
 
     sources: dict[str, str]
-
-
-def apply_variant(config: Config, variant: str) -> Config:
-    """Lay a variant over its scenario. Each argument that it names is added or replaced whole."""
-    merged = {key: value for key, value in config.items() if key != "variants"}
-    for key, value in config["variants"][variant].items():
-        is_section = isinstance(value, dict) and isinstance(merged.get(key), dict)
-        merged[key] = {**merged[key], **value} if is_section else value
-    return merged
-
-
-def targets(node: Any) -> Iterator[str]:
-    """Every `_target_` in a config."""
-    if isinstance(node, dict):
-        if isinstance(node.get("_target_"), str):
-            yield node["_target_"]
-        node = list(node.values())
-    if isinstance(node, list):
-        for item in node:
-            yield from targets(item)
 
 
 def judge_finite(score: float | None, min_score: float | None) -> Outcome:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import UsageError, describe, unknown
-from ..core.runs import Config, apply_variant
+from ..core.scenario import Config, apply_variant
 from ..runners.task.building import build
 from .model import Probe, Region, Trace
 from .regions import grid, spans
@@ -63,7 +63,7 @@ def _declaration(name: str, config: Config) -> Config:
 
 
 def _function(config: Config, variant: str, argument: str, call: Config | None) -> Function:
-    task = apply_variant(config, variant)["task"] or {}
+    task = apply_variant(config, variant).task or {}
     if argument not in task:
         raise UsageError(f"in probe.op, {unknown('task argument', str(argument), task)}")
     op = build(task[argument])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any
 
 from ..core.diagnosis import Diagnosis
@@ -16,7 +17,7 @@ _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 
 
 def params(spec: RunSpec) -> dict[str, str]:
-    settings = {**spec.effective, "variants": spec.config["variants"]}
+    settings = {**asdict(spec.effective), "variants": spec.config["variants"]}
     del settings["description"], settings["probe"]
     flat = {"scenario": spec.scenario, "variant": spec.variant, "seed": spec.seed}
     flat |= {"device": spec.device, **dict(_flattened(settings, "scenario"))}

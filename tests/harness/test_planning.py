@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.errors import UsageError
-from harness.core.runs import apply_variant
+from harness.core.scenario import Scenario, apply_variant
 from harness.sweep.planning.overrides import parse_seeds
 from tests.support import planned
 
@@ -50,7 +50,7 @@ def test_a_variant_adds_or_replaces_each_argument_whole():
         "variants": {"safe": {"task": {"op": {"_target_": "b"}, "new": 1}, "steps": 6}},
     }
     expected = {"task": {"width": 4, "op": {"_target_": "b"}, "new": 1}, "steps": 6}
-    assert apply_variant(scenario, "safe") == expected
+    assert apply_variant(scenario, "safe") == Scenario(**expected)
 
 
 def test_optional_keys_need_no_plus(folder):

@@ -16,7 +16,7 @@ def run_script(spec: RunSpec, folder: Path) -> RunResult:
     finding = investigate_spec(spec, folder, folder / artifacts.FOLDER)
     answer, diagnosis = finding.answer, finding.diagnosis
     result = RunResult("error", skipped_steps=answer.skipped_steps, provenance=answer.provenance)
-    script = spec.effective["script"]
+    script = spec.effective.script
     if diagnosis is None:
         print(answer.traceback, end="", file=sys.stderr)
         return replace(result, reason=f"{script} crashed: {answer.crash}")
@@ -24,19 +24,20 @@ def run_script(spec: RunSpec, folder: Path) -> RunResult:
         return replace(result, outcome="nonfinite", diagnosis=diagnosis)
     if answer.steps == 0:
         return replace(result, reason=f"{script} never called backward()")
-    outcome = judge_finite(answer.score, spec.effective["min_score"])
+    outcome = judge_finite(answer.score, spec.effective.min_score)
     return replace(result, outcome=outcome, score=answer.score)
 
 
 def investigate_spec(spec: RunSpec, journal: Path, files: Path | None = None) -> Finding:
     config = spec.effective
+    assert config.script
     request = Request(
-        str(find_script(config["script"], spec.import_roots)),
-        tuple(str(arg).replace("{seed}", str(spec.seed)) for arg in config["args"]),
+        str(find_script(config.script, spec.import_roots)),
+        tuple(str(arg).replace("{seed}", str(spec.seed)) for arg in config.args),
         spec.seed,
         str(journal),
         str(files) if files else None,
     )
-    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(config["threads"]))
+    threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(config.threads))
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.device == "cpu" else {}
     return investigate(request, {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1"})

@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from ...core.runs import targets
+from ...core.scenario import targets
 from ..seeding import seed_everything
 
 _SPECIAL = {"_target_", "_partial_", "_args_", "_convert_", "_recursive_"}

@@ -24,7 +24,7 @@ def run_task(spec: RunSpec, folder: Path) -> RunResult:
         closing(Trainer(config, spec.seed, spec.device, journal.write)) as trainer,
     ):
         score = diagnosis = cured = None
-        if onset := trainer.train(until=config["steps"]):
+        if onset := trainer.train(until=config.steps or 0):
             (folder / ONSET).touch()
             diagnosis, cured = _diagnose(spec, trainer, onset, files)
             if onset.step == trainer.checker.steps:
@@ -32,7 +32,7 @@ def run_task(spec: RunSpec, folder: Path) -> RunResult:
         else:
             score = trainer.score()
         return RunResult(
-            "nonfinite" if onset else judge_finite(score, config["min_score"]),
+            "nonfinite" if onset else judge_finite(score, config.min_score),
             score,
             diagnosis,
             cured,

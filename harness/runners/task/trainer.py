@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...core.errors import UsageError
 from ...core.journal import Step
-from ...core.runs import Config
+from ...core.scenario import Scenario
 from ...instrument.checks import Onset, StepChecker
 from ...instrument.exceptions import may_come_from_nan, names_non_finite
 from ...instrument.leaves import gradients_of
@@ -33,20 +33,20 @@ class Trainer:
     """
 
     def __init__(
-        self, config: Config, seed: int, device: str, sink: Callable[[Step], None] | None = None
+        self, config: Scenario, seed: int, device: str, sink: Callable[[Step], None] | None = None
     ) -> None:
         self.config, self.device = config, torch.device(device)
-        _reset_process(config["threads"], self.device)
-        import_targets([config["task"], config["optimizer"], config["scheduler"]])
+        _reset_process(config.threads, self.device)
+        import_targets([config.task, config.optimizer, config.scheduler])
         randomness.seed_everything(seed)
-        self.task: Any = build(config["task"])
+        self.task: Any = build(config.task)
         check_task(self.task)
         torch.autograd.set_detect_anomaly(False)  # a task that asks for it would raise too early
         self.task.to(self.device).train()
-        self.optimizer: torch.optim.Optimizer = build(config["optimizer"], self.task.parameters())
+        self.optimizer: torch.optim.Optimizer = build(config.optimizer, self.task.parameters())
         self.initial_rates = self.rates()
-        self.scheduler = build(config["scheduler"], self.optimizer) if config["scheduler"] else None
-        self.scaler = torch.amp.GradScaler(self.device.type, enabled=config["precision"] == "fp16")
+        self.scheduler = build(config.scheduler, self.optimizer) if config.scheduler else None
+        self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "fp16")
         self.registry, self.checker = ModuleRegistry(self.task), StepChecker(sink)
         # Variants whose building takes different draws still share those of training.
         randomness.seed_everything(randomness.derive(seed, "training"))
@@ -125,9 +125,9 @@ class Trainer:
         )
 
     def _update(self) -> Onset | None:
-        if self.config["clip_grad_norm"] is not None:
+        if self.config.clip_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self._weights.all.values(), self.config["clip_grad_norm"])
+            nn.utils.clip_grad_norm_(self._weights.all.values(), self.config.clip_grad_norm)
         scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -141,7 +141,7 @@ class Trainer:
         return None
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        dtype = _AUTOCAST.get(self.config["precision"])
+        dtype = _AUTOCAST.get(self.config.precision)
         return torch.autocast(self.device.type, dtype) if dtype else nullcontext()
 
     def _take_stock(self) -> None:

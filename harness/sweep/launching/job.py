@@ -55,7 +55,7 @@ def output_to(file: Path) -> Iterator[None]:
 
 
 def _run(spec: RunSpec, folder: Path) -> RunResult:
-    if spec.effective["script"]:
+    if spec.effective.script:
         from ...runners.script.run import run_script
 
         return run_script(spec, folder)

@@ -75,4 +75,4 @@ class PoolLauncher(Launcher):
         if device == "cuda":
             gpus = devices.gpu_names(call_in_subprocess(count_gpus))
             return devices.gpu_slots(gpus, self._workers, self._runs_per_gpu)
-        return devices.cpu_slots(self._workers, max(spec.effective["threads"] for spec in specs))
+        return devices.cpu_slots(self._workers, max(spec.effective.threads for spec in specs))

@@ -4,23 +4,24 @@ import hashlib
 import inspect
 from array import array
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import yaml
 
 from ...core import artifacts, records
 from ...core.journal import read_rows
-from ...core.runs import RunResult, RunSpec, Sources, targets
+from ...core.runs import RunResult, RunSpec, Sources
+from ...core.scenario import targets
 
 
 def pack_inputs(spec: RunSpec, folder: Path) -> None:
     files = folder / artifacts.FOLDER
     records.save(spec, files / artifacts.SPEC)
     config = {"variant": spec.variant, "seed": spec.seed, "device": spec.device}
-    text = yaml.safe_dump(
-        {**config, "scenario": spec.effective}, sort_keys=False, allow_unicode=True
-    )
+    scenario = asdict(spec.effective)
+    del scenario["variants"]
+    text = yaml.safe_dump({**config, "scenario": scenario}, sort_keys=False, allow_unicode=True)
     (files / artifacts.CONFIG).write_text(text, encoding="utf-8")
     records.save(Sources(_sources(spec)), files / artifacts.SOURCES)
 
@@ -51,7 +52,7 @@ def _sources(spec: RunSpec) -> dict[str, str]:
     for variant in spec.config["variants"].values():
         for section, arguments in variant.items():
             if isinstance(arguments, dict):
-                own = effective[section] or {}
+                own = getattr(effective, section) or {}
                 changed.append({name: own.get(name) for name in arguments})
     import_targets(changed)
     sources = {}

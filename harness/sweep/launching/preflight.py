@@ -34,7 +34,7 @@ def _check(spec: RunSpec) -> None:
 
     config = spec.effective
     for section, positional in [("task", 0), ("optimizer", 1), ("scheduler", 1)]:
-        for key, node in _nodes(config[section], section):
+        for key, node in _nodes(getattr(config, section), section):
             target = _imported(node["_target_"], key)
             _check_arguments(target, node, key, positional if key == section else 0)
             if key == "task" and isinstance(target, type):

@@ -13,7 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...core.errors import UsageError, unknown
-from ...core.runs import Config, apply_variant
+from ...core.scenario import Config, Scenario, apply_variant
 from . import schema
 from .catalog import BUILT_IN, Catalog
 from .yaml_files import read_scenario
@@ -66,7 +66,7 @@ def resolve(config: DictConfig, file: Path, seed: int) -> Config:
 
 def _typed(changes: Config) -> Config:
     """A variant's own keys, checked and converted as the scenario's are."""
-    merged = OmegaConf.merge(OmegaConf.structured(schema.Scenario), OmegaConf.create(changes))
+    merged = OmegaConf.merge(OmegaConf.structured(Scenario), OmegaConf.create(changes))
     checked: Any = OmegaConf.to_container(merged)
     return {key: checked[key] for key in changes}
 

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from ...core.files import find_script
-from ...core.runs import Config, targets
+from ...core.scenario import Config, targets
 from .schema import DEFAULTS
 from .sources import file_digests
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from omegaconf import DictConfig
 
 from ...core.errors import UsageError, unknown
-from ...core.runs import NAIVE, SAFE, Config, RunSpec
+from ...core.runs import NAIVE, SAFE, RunSpec
+from ...core.scenario import Config
 from . import overrides as grammar
 from .catalog import Catalog
 from .composing import compose, resolve

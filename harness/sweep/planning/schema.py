@@ -6,31 +6,12 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ...core.errors import unknown
-from ...core.runs import Config
+from ...core.scenario import Config, Scenario
 
 PRECISIONS = ("fp32", "bf16", "fp16")
 DEVICES = ("auto", "cpu", "cuda")
 MAX_STEPS = 10**9
 MAX_WORKERS = 1024
-
-
-@dataclass
-class Scenario:
-    """All that shapes the computation."""
-
-    description: str = ""
-    task: dict[str, Any] | None = None
-    optimizer: dict[str, Any] | None = None
-    steps: int | None = None
-    scheduler: dict[str, Any] | None = field(default_factory=dict)
-    clip_grad_norm: float | None = None
-    precision: str = "fp32"
-    script: str | None = None
-    args: list[str] = field(default_factory=list)
-    min_score: float | None = None
-    threads: int = 1  # results depend on it, so it is no matter of the machine or the workers
-    variants: dict[str, Any] = field(default_factory=dict)
-    probe: dict[str, Any] | None = None
 
 
 @dataclass
@@ -63,28 +44,28 @@ def sweep_problems(sweep: Any) -> Iterator[str]:
         yield f"time_limit must be above 0 seconds, not {sweep.time_limit}"
 
 
-def scenario_problems(config: Config) -> Iterator[str]:
+def scenario_problems(config: Scenario) -> Iterator[str]:
     """What is wrong with a scenario once a variant has been laid over it."""
-    if not 1 <= config["threads"] <= MAX_WORKERS:
-        yield f"threads must be at least 1 and at most {MAX_WORKERS}, not {config['threads']}"
-    if config["min_score"] is not None and math.isnan(config["min_score"]):
+    if not 1 <= config.threads <= MAX_WORKERS:
+        yield f"threads must be at least 1 and at most {MAX_WORKERS}, not {config.threads}"
+    if config.min_score is not None and math.isnan(config.min_score):
         yield "min_score must be a number, not nan"
-    if config["script"]:
+    if config.script:
         for key in _TASK_ONLY:
-            if config[key] != DEFAULTS[key]:
+            if getattr(config, key) != DEFAULTS[key]:
                 yield f"{key} has no effect on a script, which trains by itself. Use args"
         return
     for key in ("task", "optimizer", "steps"):
-        if config[key] in (None, {}):
+        if getattr(config, key) in (None, {}):
             yield f"{key} is missing. A scenario needs task, optimizer and steps, or else a script"
     for key in ("task", "optimizer", "scheduler"):
-        if config[key] and not isinstance(config[key].get("_target_"), str):
+        if (node := getattr(config, key)) and not isinstance(node.get("_target_"), str):
             yield f"{key} needs a _target_ that names its class, as in my_module.MyClass"
-    if config["args"]:
+    if config.args:
         yield "args are for a script, and this scenario has none"
-    if config["steps"] is not None and not 1 <= config["steps"] <= MAX_STEPS:
-        yield f"steps must be at least 1 and at most {MAX_STEPS:,}, not {config['steps']}"
-    if config["precision"] not in PRECISIONS:
-        yield f"precision must be one of {', '.join(PRECISIONS)}, not {config['precision']!r}"
-    if config["clip_grad_norm"] is not None and not config["clip_grad_norm"] > 0:
-        yield f"clip_grad_norm must be above 0, not {config['clip_grad_norm']}"
+    if config.steps is not None and not 1 <= config.steps <= MAX_STEPS:
+        yield f"steps must be at least 1 and at most {MAX_STEPS:,}, not {config.steps}"
+    if config.precision not in PRECISIONS:
+        yield f"precision must be one of {', '.join(PRECISIONS)}, not {config.precision!r}"
+    if config.clip_grad_norm is not None and not config.clip_grad_norm > 0:
+        yield f"clip_grad_norm must be above 0, not {config.clip_grad_norm}"

@@ -9,7 +9,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from ...core.errors import UsageError, unknown
-from ...core.runs import Config
+from ...core.scenario import Config
 from .schema import DEFAULTS
 
 MAX_BYTES = 2**20
