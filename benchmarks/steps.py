@@ -71,4 +71,4 @@ def _spec(scenario: str, variant: str, *overrides: str) -> RunSpec:
     make_importable(catalog.import_roots)
     with hydra_session(catalog):
         words = [f"scenario={scenario}", f"variant={variant}", "seed=0", *overrides]
-        return plan(words, catalog, lambda _: "cpu").jobs[0].spec
+        return plan(words, catalog, lambda _: "cpu").specs[0]

@@ -80,7 +80,7 @@ class Cli:
 def planned(*words, config_dir=None, device="cpu"):
     catalog = Catalog.discover(config_dir)
     with hydra_session(catalog):
-        return [job.spec for job in plan(words, catalog, lambda _: device).jobs]
+        return plan(words, catalog, lambda _: device).specs
 
 
 def stored():

@@ -8,34 +8,39 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from ..core.runs import RunResult, RunSpec
-from ..store.location import redact
+from ..core.wording import counted
+from ..store.location import Location, redact
 
 _STYLES = {"nonfinite": "red", "stalled": "yellow", "healthy": "green", "error": "bold red"}
 _MOST_SHOWN = 12
 
 
 class Display:
-    def __init__(self, total: int) -> None:
+    def __init__(self) -> None:
         self._console = Console(stderr=True, highlight=False, soft_wrap=True)
         self._bar = Progress(BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
-        self._task = self._bar.add_task("", total=total)
+        self._task = self._bar.add_task("")
         self._live = Live(self._bar, console=self._console, transient=True, auto_refresh=False)
-        self._total, self._ended = total, 0
+        self._total = self._ended = 0
         self._store_is_down = False
 
-    def __enter__(self) -> "Display":
-        if self._console.is_terminal:
-            self._live.start()
-        return self
+    def warn(self, message: str) -> None:
+        self._console.print(Text(f"warning: {message}", "yellow"))
 
-    def __exit__(self, *exception: object) -> None:
+    def starting(self, runs: int, skipped: int, location: Location) -> None:
+        already = f" {skipped} already ended; force=true repeats ended runs." if skipped else ""
+        self._console.print(Text(f"{counted(runs, 'run')} to make, into {location}.{already}"))
+        self._total = runs
+        self._bar.reset(self._task, total=runs)
+        if runs and self._console.is_terminal:
+            self._live.start()
+
+    def close(self) -> None:
         self._live.stop()
 
     def running(self, steps: Sequence[tuple[RunSpec, int]], trouble: str | None) -> None:
         if trouble and not self._store_is_down:
-            self._console.print(
-                Text(f"warning: {trouble} Results wait on disk meanwhile.", "yellow")
-            )
+            self.warn(f"{trouble} Results wait on disk meanwhile.")
         self._store_is_down = trouble is not None
         if self._console.is_terminal:
             lines = [Text(f"  {_name(spec)}  step {done}", "dim") for spec, done in steps]

@@ -1,19 +1,14 @@
-"""The main job: plan a sweep, make the runs that the store lacks, and print the verdict."""
+"""The main job: a sweep, and its report."""
 
-import time
 from argparse import Namespace
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from typing import TYPE_CHECKING
 
 from ..core.runs import RunSpec
-from ..core.wording import counted
 from ..store.location import Location
 from ..sweep.planning.catalog import Catalog
-from .output import say
 
 if TYPE_CHECKING:
-    from ..store.writer import Writer
     from ..sweep.planning.plan import Plan
 
 
@@ -33,71 +28,22 @@ def run(options: Namespace) -> int:
     with hydra_session(catalog):
         planned = plan(options.overrides, catalog, device_for)
         if options.cfg:
-            return _print_config(planned.jobs[0].spec)
+            return _print_config(planned.specs[0])
         warm_up()
         return _sweep(planned, location)
 
 
 def _sweep(plan: "Plan", location: Location) -> int:
-    from ..store.reader import Reader
-    from ..sweep.launching import dispatch
-    from ..sweep.launching.launcher import SweepTask
-    from ..sweep.launching.placement import is_cluster
-    from ..sweep.launching.provenance import sweep_provenance
+    from ..sweep.execution import sweep
     from .progress import Display
 
-    config = plan.config
-    if location.file and is_cluster(config):
-        say(
-            f"warning: the store {location} is SQLite, which jobs on several machines cannot share "
-            "safely. Set MLFLOW_TRACKING_URI to an MLflow server."
-        )
-    writer = _check_and_open([job.spec for job in plan.jobs], location)
-    stored = Reader(location).runs()
-    ended = set() if config.force else {run.key for run in stored if run.is_counted}
-    jobs = [job for job in plan.jobs if job.spec.key not in ended]
-    skipped = len(plan.jobs) - len(jobs)
-    say(
-        f"{counted(len(jobs), 'run')} to make, into {location}."
-        + (f" {skipped} already ended; force=true repeats ended runs." if skipped else "")
-    )
-    # Going back to earlier settings makes them the latest, though no run may be left to make.
-    requested, pools = str(int(time.time() * 1000)), {run.key[:2]: run for run in stored}
-    for pool in {job.spec.key[:2] for job in plan.jobs} & pools.keys():
-        writer.mark_requested(pools[pool], requested)
-
-    specs = [job.spec for job in jobs]
-    results = []
-    if jobs:
-        with Display(len(jobs)) as display:
-            provenance = {**sweep_provenance(specs[0].import_roots[0]), "requested": requested}
-            task = SweepTask(specs, provenance, config.time_limit, location, display)
-            results = dispatch.launch(config, jobs, task)
+    with closing(Display()) as display:
+        result = sweep(plan.specs, plan.options, location, display)
 
     from ..reports.console import print_report
 
-    wanted = {job.spec.key for job in plan.jobs}
-    print_report([run for run in Reader(location).runs() if run.key in wanted])
-    return int(any(result.outcome == "error" for result in results))
-
-
-def _check_and_open(specs: Sequence[RunSpec], location: Location) -> "Writer":
-    """Check the scenario's code while the store is opened, and deliver what was left waiting."""
-    from ..store.writer import Writer
-    from ..sweep.launching.preflight import check_targets
-    from ..sweep.launching.workers import call_in_subprocess
-
-    distinct = list({(spec.scenario, spec.settings, spec.variant): spec for spec in specs}.values())
-    checker = ThreadPoolExecutor(1)
-    checked = checker.submit(call_in_subprocess, check_targets, distinct)
-    checker.shutdown(wait=False)
-    writer = Writer(location, go_ahead=checked.result)
-    checked.result()
-    for spec in distinct:
-        writer.experiment(spec.scenario)
-    for trouble in writer.deliver_abandoned():
-        say(f"warning: {trouble}")
-    return writer
+    print_report(result.runs)
+    return int(any(made.outcome == "error" for made in result.made))
 
 
 def _print_config(spec: RunSpec) -> int:

@@ -32,9 +32,7 @@ def test_the_launcher_spreads_runs_over_visible_gpus(
         specs=[SimpleNamespace(device="cuda")],
         run=lambda specs, slots: given.extend(slots) or specs,
     )
-    pool = launcher.PoolLauncher(runs_per_gpu)
-    pool.setup(hydra_context=None, task_function=task, config=SimpleNamespace(workers=workers))
-    pool.launch([["seed=0"]], 0)
+    launcher.PoolLauncher(runs_per_gpu, workers).launch(task)
     assert [slot.gpu for slot in given] == expected
 
 

@@ -149,5 +149,5 @@ def test_ray_gives_each_run_a_gpu(project, cli, tmp_path):
 def test_the_cluster_configs_plan_for_gpus_though_this_machine_may_have_none(folder, launcher):
     catalog = Catalog.discover(None)
     with hydra_session(catalog):
-        jobs = plan([*SWEEP, f"hydra/launcher={launcher}"], catalog, device_for).jobs
-    assert {job.spec.device for job in jobs} == {"cuda"}
+        specs = plan([*SWEEP, f"hydra/launcher={launcher}"], catalog, device_for).specs
+    assert {spec.device for spec in specs} == {"cuda"}

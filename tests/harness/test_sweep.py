@@ -10,7 +10,10 @@ import pandas as pd
 import pytest
 import yaml
 
-from tests.support import HARNESS, ROOT, losses, mlflow_client, mlflow_runs, stored
+from harness.store.location import Location
+from harness.sweep.execution import sweep
+from harness.sweep.planning.plan import Options
+from tests.support import HARNESS, ROOT, losses, mlflow_client, mlflow_runs, planned, stored
 
 
 def test_the_command_as_typed_in_a_folder_with_no_store(folder, monkeypatch):
@@ -34,6 +37,15 @@ def test_the_command_as_typed_in_a_folder_with_no_store(folder, monkeypatch):
     variables = {}
     exec(example[1].replace("renlu_vgg11", "toy"), variables)
     assert variables["rates"].tolist() == [failed / 8, 0]
+
+
+def test_a_sweep_is_a_function_from_specs_to_results(project, capfd):
+    specs = planned("scenario=toy", "seed=0..1", "+scenario.task.blank=0.5")
+    first = sweep(specs[:2], Options(), Location.current())
+    second = sweep(specs, Options(workers=1), Location.current())
+    assert [made.outcome for made in first.made] == ["nonfinite", "healthy"]
+    assert (len(second.made), {run.key for run in second.runs}) == (2, {s.key for s in specs})
+    assert capfd.readouterr() == ("", "")
 
 
 def test_what_mlflow_holds(project, cli):

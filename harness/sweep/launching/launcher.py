@@ -3,14 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.utils import JobReturn, JobStatus
-from hydra.plugins.launcher import Launcher
 from omegaconf import DictConfig
 
-from ...core.errors import UsageError
 from ...core.runs import RunResult, RunSpec
 from ...store.location import Location
 from ...store.uploader import Uploader
@@ -46,33 +42,22 @@ class SweepTask:
             return supervisor.run(specs, slots)
 
 
-class PoolLauncher(Launcher):
-    """Runs a SweepTask's jobs in long-lived workers, spread over this machine's GPUs or cores."""
+@dataclass(frozen=True)
+class PoolLauncher:
+    """Spreads runs over this machine's GPUs or cores. It is Hydra's default launcher here."""
 
-    def __init__(self, runs_per_gpu: int) -> None:
-        if not isinstance(runs_per_gpu, int) or runs_per_gpu < 1:
-            raise UsageError(f"runs_per_gpu must be at least 1, not {runs_per_gpu}.")
-        self._runs_per_gpu = runs_per_gpu
+    runs_per_gpu: int
+    workers: int | None = None
 
-    def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
-        self._task: SweepTask = task_function
-        self._workers: int | None = config.workers
-
-    def launch(
-        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
-    ) -> list[JobReturn]:
-        specs = self._task.specs[initial_job_idx : initial_job_idx + len(job_overrides)]
+    def launch(self, task: SweepTask) -> list[RunResult]:
         results = []
-        for device, group in groupby(specs, key=lambda spec: spec.device):
+        for device, group in groupby(task.specs, key=lambda spec: spec.device):
             batch = list(group)
-            results += self._task.run(batch, self._slots(device, batch))
-        return [
-            JobReturn(overrides=overrides, status=JobStatus.COMPLETED, _return_value=result)
-            for overrides, result in zip(job_overrides, results, strict=True)
-        ]
+            results += task.run(batch, self._slots(device, batch))
+        return results
 
     def _slots(self, device: str, specs: Sequence[RunSpec]) -> list[Slot]:
         if device == "cuda":
             gpus = devices.gpu_names(call_in_subprocess(count_gpus))
-            return devices.gpu_slots(gpus, self._workers, self._runs_per_gpu)
-        return devices.cpu_slots(self._workers, max(spec.effective.threads for spec in specs))
+            return devices.gpu_slots(gpus, self.workers, self.runs_per_gpu)
+        return devices.cpu_slots(self.workers, max(spec.effective.threads for spec in specs))

@@ -12,6 +12,7 @@ from typing import Protocol
 from ...core.errors import describe
 from ...core.journal import ONSET, count_rows
 from ...core.runs import RunResult, RunSpec
+from ...store.location import Location
 from ...store.outbox import OutboxEntry
 from ...store.uploader import Uploader
 from .devices import Slot
@@ -23,6 +24,8 @@ _LIMITS_WITH_DIAGNOSIS = 10
 
 
 class Listener(Protocol):
+    def warn(self, message: str) -> None: ...
+    def starting(self, runs: int, skipped: int, location: Location) -> None: ...
     def running(self, steps: Sequence[tuple[RunSpec, int]], trouble: str | None) -> None: ...
     def ended(self, spec: RunSpec, result: RunResult) -> None: ...
 

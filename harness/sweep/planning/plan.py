@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -18,15 +18,22 @@ from .fingerprint import fingerprint, source_digest
 
 
 @dataclass(frozen=True)
-class Job:
-    spec: RunSpec
-    overrides: tuple[str, ...]  # that compose its configuration
+class Options:
+    """How runs are made. None of this changes a result."""
+
+    workers: int | None = None
+    force: bool = False  # repeat runs that have already ended
+    time_limit: float | None = None
+    runs_per_gpu: int = 1
+    # Hydra's whole configuration, if it names a launcher other than this machine's pool.
+    # Such a launcher works only within `hydra_session`.
+    hydra_launcher: DictConfig | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    jobs: list[Job]
-    config: DictConfig  # for the keys that the whole sweep shares
+    specs: list[RunSpec]
+    options: Options
 
 
 def plan(
@@ -34,7 +41,7 @@ def plan(
 ) -> Plan:
     """Check all that can be checked without importing the scenario. Needs `hydra_session`."""
     parsed = grammar.parse(words)
-    jobs: dict[object, Job] = {}
+    specs: dict[object, RunSpec] = {}
     for combination in parsed.combinations:
         name = _scenario_name(combination)
         file = catalog.file_of(name)
@@ -62,8 +69,8 @@ def plan(
                     import_roots=catalog.import_roots,
                     command=_command(catalog, combination, variant, seed, device),
                 )
-                jobs.setdefault(spec.key, Job(spec, (*combination, f"seed={seed}")))
-    return Plan(list(jobs.values()), config)
+                specs.setdefault(spec.key, spec)
+    return Plan(list(specs.values()), _options(config))
 
 
 def load_scenario(name: str, words: Sequence[str], catalog: Catalog) -> Config:
@@ -73,6 +80,16 @@ def load_scenario(name: str, words: Sequence[str], catalog: Catalog) -> Config:
         raise UsageError("give each key one value here; only a sweep takes several.")
     file = catalog.file_of(name)
     return resolve(compose(file, first), file, seed=0)
+
+
+def _options(config: DictConfig) -> Options:
+    options = Options(config.workers, config.force, config.time_limit)
+    if not str(config.hydra.launcher._target_).endswith(".PoolLauncher"):
+        return replace(options, hydra_launcher=config)
+    count = config.hydra.launcher.runs_per_gpu
+    if not isinstance(count, int) or count < 1:
+        raise UsageError(f"runs_per_gpu must be at least 1, not {count}.")
+    return replace(options, runs_per_gpu=count)
 
 
 def _scenario_name(combination: Sequence[str]) -> str:
