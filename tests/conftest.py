@@ -50,7 +50,7 @@ def cli(capfd):
 @pytest.fixture
 def forked_scripts(monkeypatch):
     """Run scripts in forks of a process that has torch, which saves four seconds each time."""
-    from harness.runners.script import driver
-    from tests.forks import run_script_in_fork
+    from harness.runners.script import process
+    from tests.forks import call_in_fork
 
-    monkeypatch.setattr(driver, "_run", run_script_in_fork)
+    monkeypatch.setattr(process, "_call", call_in_fork)

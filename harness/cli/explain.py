@@ -2,34 +2,38 @@
 
 import secrets
 import sys
-import tempfile
 from argparse import Namespace
 from pathlib import Path
 
 from ..core.errors import UsageError
 from ..core.wording import counted
-from ..runners.script.driver import investigate
+from ..runners.script.process import run_watched
 from ..runners.script.protocol import Request
-from .output import check_writable, conclude, say
+from .output import check_writable, conclude, prepare_folder
 
 
 def run(options: Namespace) -> int:
-    script = Path(options.script)
-    if not script.is_file():
+    script = options.script
+    if not (options.module or Path(script).is_file()):
         raise UsageError(f"there is no script {script}. Give the path of a Python file.")
-    check_writable(options.json, not_over=script)
-    with tempfile.TemporaryDirectory(prefix="nan-harness-") as journal:
-        request = Request(
-            options.script,
-            tuple(options.args),
-            seed=secrets.randbits(32) if options.seed is None else options.seed,
-            journal=journal,
-            trace_from=0 if options.trace_all else None,
-        )
-        finding = investigate(request, announce=say)
-    answer, diagnosis = finding.answer, finding.diagnosis
+    if (options.trace_from or 0) < 0:
+        raise UsageError(f"--trace-from takes a step from 0 on, not {options.trace_from}.")
+    check_writable(options.json, not_over=Path(script))
+    request = Request(
+        script,
+        tuple(options.args),
+        seed=secrets.randbits(32) if options.seed is None else options.seed,
+        is_module=options.module,
+        evidence=str(prepare_folder(options.save)) if options.save else None,
+        trace_from=options.trace_from,
+        keep_going=options.keep_going,
+    )
+    answer = run_watched(request)
+    diagnosis = answer.diagnosis
+    print(answer.traceback, end="", file=sys.stderr)
     if diagnosis is None:
-        print(answer.traceback, end="", file=sys.stderr)
+        if answer.refusal:
+            raise UsageError(answer.refusal)
         raise UsageError(
             f"{script} crashed after {counted(answer.steps, 'finite step')}, and no NaN or "
             f"infinity was found to be the cause: {answer.crash}"
@@ -39,6 +43,8 @@ def run(options: Namespace) -> int:
             f"{script} never called backward(), so there was no step to watch. Give it the "
             "arguments that make it train, in this process and not in one that it starts."
         )
-    if diagnosis.failed and options.seed is None and not answer.own_seeds:
+    if answer.crash:
+        diagnosis = diagnosis.noting(f"The script went on, and later crashed: {answer.crash}")
+    if diagnosis.failed and options.seed is None and not answer.sets_seed:
         diagnosis = diagnosis.noting(f"To get this run again, pass --seed {request.seed}.")
-    return conclude(diagnosis, options.json)
+    return conclude(diagnosis, options.json, options.save)

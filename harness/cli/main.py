@@ -89,6 +89,7 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
         _add_config_dir(parser)
     if command in ("replay", "explain"):
         add("--json", type=Path, metavar="FILE", help="also write the diagnosis as JSON")
+        add("--save", type=Path, metavar="DIR", help="write the diagnosis, batch and a reproducer")
     match command:
         case "new":
             add("name")
@@ -109,9 +110,17 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
             add("run_id", help="the run's id, or the start of it")
             add("--variant", metavar="NAME", help="run the step through this variant instead")
         case "explain":
-            add("--trace-all", action="store_true", help="trace from the start, and run only once")
+            add("--keep-going", action="store_true", help="drop bad updates; list every origin")
+            trace = parser.add_mutually_exclusive_group().add_argument
+            trace("--trace-from", type=int, metavar="N", help="trace every op from this step on")
+            trace(
+                "--trace-all", dest="trace_from", action="store_const", const=0, help="from step 0"
+            )
             add("--seed", type=int, metavar="N", help="for a script that sets none; else random")
-            add("script")
+            add(
+                "-m", dest="module", action="store_true", help="SCRIPT is a module, as in python -m"
+            )
+            add("script", metavar="SCRIPT")
             add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
         case "dashboard":
             add("--port", type=int, default=8501, metavar="N")

@@ -3,9 +3,17 @@
 import sys
 from pathlib import Path
 
-from ..core import records
+from ..core import artifacts, records
 from ..core.diagnosis import Diagnosis
 from ..core.errors import UsageError
+
+_SAVED = (
+    artifacts.DIAGNOSIS_TEXT,
+    artifacts.DIAGNOSIS,
+    artifacts.BATCH,
+    artifacts.REPRODUCER,
+    artifacts.OPERANDS,
+)
 
 
 def say(message: str) -> None:
@@ -23,8 +31,26 @@ def check_writable(file: Path | None, not_over: Path | None = None) -> None:
         raise UsageError(f"will not overwrite {file}: the option takes the file to write first")
 
 
-def conclude(diagnosis: Diagnosis, json_file: Path | None) -> int:
+def prepare_folder(folder: Path) -> Path:
+    """Make the folder for `--save`. One that holds an earlier failure's files is refused."""
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. --save takes a folder.")
+    if taken := [name for name in _SAVED if (folder / name).exists()]:
+        raise UsageError(
+            f"{folder / taken[0]} exists, and is left as it is. Choose another folder."
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder.resolve()
+
+
+def conclude(diagnosis: Diagnosis, json_file: Path | None, folder: Path | None) -> int:
     print(diagnosis)
     if json_file:
         json_file.write_text(records.dumps(diagnosis), encoding="utf-8")
+    if folder and diagnosis.failed:
+        artifacts.save_diagnosis(diagnosis, folder)
+        saved = [name for name in _SAVED if (folder / name).exists()]
+        private = [name for name in (artifacts.BATCH, artifacts.OPERANDS) if name in saved]
+        warning = f" Before you share them: {' and '.join(private)} may hold your data."
+        say(f"Saved {', '.join(saved)} in {folder}.{warning * bool(private)}")
     return int(diagnosis.failed)

@@ -15,7 +15,7 @@ from ..store.model import Run
 from ..store.reader import Reader
 from ..sweep.launching.job import make_importable
 from ..sweep.planning.fingerprint import source_digest
-from .output import check_writable, conclude, say
+from .output import check_writable, conclude, prepare_folder, say
 
 
 def run(options: Namespace) -> int:
@@ -34,19 +34,20 @@ def run(options: Namespace) -> int:
     )
     _warn_of_changes(spec, stored)
 
+    folder = prepare_folder(options.save) if options.save else None
     if chosen.effective.script:
-        diagnosis = _replay_script(chosen)
+        diagnosis = _replay_script(chosen, folder)
     elif stored.failed:
-        diagnosis = _replay_step(chosen, stored, reader)
+        diagnosis = _replay_step(chosen, stored, reader, folder)
     else:
         diagnosis = Diagnosis(failed=False).noting("The run stayed finite: no step was stored.")
     if stored.failed and chosen.variant != spec.variant:
         is_same_step = reader.artifact(stored, artifacts.SNAPSHOT) is not None
-        diagnosis = diagnosis.noting(_verdict(diagnosis, chosen.variant, stored, is_same_step))
-    return conclude(diagnosis, options.json)
+        diagnosis = diagnosis.noting(_comparison(diagnosis, chosen.variant, stored, is_same_step))
+    return conclude(diagnosis, options.json, options.save)
 
 
-def _verdict(diagnosis: Diagnosis, variant: str, stored: Run, is_same_step: bool) -> str:
+def _comparison(diagnosis: Diagnosis, variant: str, stored: Run, is_same_step: bool) -> str:
     step = stored.onset_step
     if is_same_step:
         return f"{variant} {'does not cure' if diagnosis.failed else 'cures'} step {step}."
@@ -83,20 +84,20 @@ def _warn_of_changes(spec: RunSpec, stored: Run) -> None:
         say(f"warning: this run used torch {then}, and this is {now}, so the result may differ.")
 
 
-def _replay_script(spec: RunSpec) -> Diagnosis:
-    from ..runners.script.run import investigate_spec
+def _replay_script(spec: RunSpec, folder: Path | None) -> Diagnosis:
+    from ..runners.script.run import run_spec
 
-    with tempfile.TemporaryDirectory(prefix="nan-harness-") as journal:
-        finding = investigate_spec(spec, Path(journal))
-    if finding.diagnosis is None:
-        say(finding.answer.traceback)
-        raise UsageError(f"{spec.effective.script} crashed: {finding.answer.crash}")
-    return finding.diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
+    answer = run_spec(spec, evidence=folder)
+    if answer.diagnosis is None:
+        say(answer.traceback)
+        raise UsageError(f"{spec.effective.script} crashed: {answer.crash}")
+    return answer.diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
 
 
-def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
+def _replay_step(spec: RunSpec, stored: Run, reader: Reader, folder: Path | None) -> Diagnosis:
     import torch
 
+    from ..replay.reproducer import save_evidence
     from ..runners.task import postmortem, snapshots
 
     make_importable(spec.import_roots)
@@ -108,11 +109,12 @@ def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
     try:
         if file is None:
             say("No single step is stored for this run, so it is trained again from its seed.")
-            return postmortem.from_seed(spec, stored.onset_step or 0)[0]
-        snapshot = snapshots.load(file)
-        if spec.variant != stored.variant:
-            snapshot = snapshots.for_other_variant(snapshot, before)
-        diagnosis = postmortem.from_snapshot(spec, snapshot)
+            with tempfile.TemporaryDirectory(prefix="nan-harness-") as scratch:
+                unkept = Path(scratch, artifacts.SNAPSHOT)
+                finding = postmortem.from_seed(spec, stored.onset_step or 0, unkept)
+        else:
+            draws_anew = bool(before and before.blames_data and spec.variant != stored.variant)
+            finding = postmortem.from_snapshot(spec, file, draws_anew)
     except snapshots.Mismatch as error:
         raise UsageError(f"the stored weights do not fit {spec.variant}: {error}.") from error
     except UsageError:
@@ -122,5 +124,8 @@ def _replay_step(spec: RunSpec, stored: Run, reader: Reader) -> Diagnosis:
             f"the step could not be run: {describe(error)}. If the scenario's code has moved, "
             "give its folder with --config-dir."
         ) from error
+    if folder:
+        save_evidence(finding, folder)
     # The stored step holds bad data, but not the making of it, which the sweep saw.
-    return before if before and before.blames_data and diagnosis.blames_data else diagnosis
+    is_same_data = file and before and before.blames_data and finding.diagnosis.blames_data
+    return before if before and is_same_data else finding.diagnosis

@@ -1,13 +1,16 @@
 """The fields of a diagnosis. They are also its JSON, so numbers that may be NaN are text."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
+
+Phase = Literal["data", "forward", "backward", "optimizer"]
 
 
 @dataclass(frozen=True)
 class Origin:
     """The op that made the value which did the damage."""
 
-    phase: str  # data, forward, backward or optimizer
+    phase: Phase
     op: str
     file: str
     line: int
@@ -68,6 +71,7 @@ class Diagnosis:
     growth: tuple[Growth, ...] = ()
     activations: tuple[Peak, ...] = ()
     notes: tuple[str, ...] = ()
+    later: tuple["Diagnosis", ...] = ()  # failures of another origin, if training went on
 
     @property
     def blames_data(self) -> bool:

@@ -18,15 +18,17 @@ def render(diagnosis: Diagnosis) -> str:
     for label, entries in sections(diagnosis):
         for number, entry in enumerate(entries):
             lead = ("" if number else f"{label}: ").rjust(_LABEL)
+            prose, *commands = entry.split("\n")  # which must stay whole, to be pasted
             lines += textwrap.wrap(
-                entry,
+                prose,
                 _WIDTH,
                 initial_indent=lead,
                 subsequent_indent=" " * _LABEL,
                 break_long_words=False,
                 break_on_hyphens=False,
             )
-    return "\n".join(lines)
+            lines += [" " * _LABEL + command for command in commands]
+    return "\n\n".join(["\n".join(lines), *map(render, diagnosis.later)])
 
 
 def headline(diagnosis: Diagnosis) -> str:

@@ -20,6 +20,11 @@ def is_built_in_scenario(file: str) -> bool:
     return any(Path(file).is_relative_to(_folder_of(package)) for package in packages)
 
 
+def import_root() -> Path:
+    """The folder that this package is imported from."""
+    return _folder_of(_PACKAGE).parent
+
+
 def is_installed(file: str | Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 

@@ -1,10 +1,10 @@
 """The checks of one step, and the record of it."""
 
+import enum
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -16,15 +16,49 @@ from .registry import Named
 _RECENT_STEPS = 6
 
 
+class Subject(enum.Enum):
+    LOSS = enum.auto()
+    WITHHELD_LOSS = enum.auto()  # the loop's own check kept it from `backward()`, and gave up
+    BUFFER = enum.auto()
+    GRADIENT = enum.auto()
+    PARAMETER = enum.auto()
+    EXCEPTION = enum.auto()
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """What went bad. Two steps failed alike if their symptoms are equal."""
+
+    subject: Subject
+    names: tuple[str, ...] = ()  # of the bad tensors, or of the exception's class
+    detail: str = field(default="", compare=False)  # the loss, or the exception
+
+    def __str__(self) -> str:
+        match self.subject:
+            case Subject.LOSS:
+                return f"the loss is {self.detail}"
+            case Subject.WITHHELD_LOSS:
+                return "its own check stopped it at a non-finite loss"
+            case Subject.EXCEPTION:
+                return self.detail
+        noun = "the gradient of" if self.subject is Subject.GRADIENT else self.subject.name.lower()
+        first, *rest = self.names
+        return f"{noun} {first}{f' (and {len(rest)} more)' if rest else ''} is not finite"
+
+
 @dataclass(frozen=True)
 class Onset:
-    """The first thing that went bad."""
+    """The first step that went bad."""
 
     step: int
-    what: Literal["loss", "buffer", "gradient", "parameter", "exception"]
-    symptom: str
-    tensors: Sequence[Tensor] = ()
+    symptom: Symptom
+    tensors: Sequence[Tensor] = ()  # the bad ones, in the order of the symptom's names
     error: BaseException | None = None
+    scale: float = 1.0  # of the loss
+
+    @property
+    def subject(self) -> Subject:
+        return self.symptom.subject
 
 
 class StepChecker:
@@ -72,21 +106,21 @@ class StepChecker:
         if math.isfinite(sum(norms)) or not (bad := _bad(weights, norms)):
             return None
         self.recent[-1] = self.recent[-1]._replace(nonfinite=True)
-        return _onset(self.steps - 1, "parameter", "parameter", bad)
+        return _onset(self.steps - 1, Subject.PARAMETER, bad)
 
     def raised(self, error: BaseException) -> Onset:
         """The onset that `error` is, if a non-finite value turns out to have caused it."""
-        symptom = "it raised " * (not isinstance(error, SystemExit)) + describe(error)[:200]
-        return Onset(self.steps, "exception", symptom, error=error)
+        text = "it raised " * (not isinstance(error, SystemExit)) + describe(error)[:200]
+        symptom = Symptom(Subject.EXCEPTION, (type(error).__name__,), text)
+        return Onset(self.steps, symptom, error=error)
 
     def gave_up(self, losses: Sequence[Tensor]) -> Onset:
-        """Record a step at which the loop's own check ended training."""
-        onset = Onset(self.steps, "loss", "its own check stopped it at a non-finite loss", losses)
-        self.record_unfinished_step()
-        return onset
+        return Onset(self.steps, Symptom(Subject.WITHHELD_LOSS), losses)
 
-    def record_unfinished_step(self) -> None:
-        self._record(Step(self.steps, nonfinite=True))
+    def record_failure(self, onset: Onset) -> None:
+        """Give a step that failed before its backward pass its record too."""
+        if onset.step == self.steps:
+            self._record(Step(self.steps, nonfinite=True))
 
     def flush(self) -> None:
         if self._unsent and self._sink:
@@ -103,12 +137,14 @@ class StepChecker:
         self, values: list[float], loss: Tensor, gradients: Named, buffers: Named, scale: float
     ) -> Onset | None:
         if not math.isfinite(values[-1]):
-            return Onset(self.steps, "loss", f"the loss is {values[-1]}", [loss])
+            return Onset(
+                self.steps, Symptom(Subject.LOSS, detail=str(values[-1])), [loss], scale=scale
+            )
         if bad := _bad(buffers, values[len(gradients) : -1]):
-            return _onset(self.steps, "buffer", "buffer", bad)
+            return _onset(self.steps, Subject.BUFFER, bad, scale)
         if bad := _bad(gradients, values[: len(gradients)]):
             if scale <= 1:
-                return _onset(self.steps, "gradient", "the gradient of", bad)
+                return _onset(self.steps, Subject.GRADIENT, bad, scale)
             self.skipped_steps += 1
         return None
 
@@ -118,9 +154,5 @@ def _bad(tensors: Named, norms: Sequence[float]) -> Named:
     return {name: tensor for (name, tensor), norm in pairs if not math.isfinite(norm)}
 
 
-def _onset(
-    step: int, what: Literal["buffer", "gradient", "parameter"], noun: str, bad: Named
-) -> Onset:
-    first, *rest = bad
-    more = f" (and {len(rest)} more)" if rest else ""
-    return Onset(step, what, f"{noun} {first}{more} is not finite", list(bad.values()))
+def _onset(step: int, subject: Subject, bad: Named, scale: float = 1.0) -> Onset:
+    return Onset(step, Symptom(subject, tuple(bad)), list(bad.values()), scale=scale)

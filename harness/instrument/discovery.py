@@ -1,32 +1,23 @@
-"""Finding the modules of a script that hands us none."""
+"""Finding the modules of a loop that hands us none."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as hooks
-from torch.utils.hooks import RemovableHandle
 
-from . import internals
-from .patches import intercepted
+from . import internals, patches
 from .registry import ModuleRegistry
 
 
 @contextmanager
 def discovering_modules(registry: ModuleRegistry) -> Iterator[None]:
     """Add every module that is built, copied or unpickled to `registry`. Steps pay nothing."""
-    pending: list[RemovableHandle] = []
 
     def add(module: nn.Module, *_: object) -> None:
         registry.add(module)
-        if not pending:
-            pending.append(hooks.register_module_forward_pre_hook(take_stock))
-
-    def take_stock(*_: object) -> None:
-        # The next forward call is the last moment at which buffers are as their owner made them.
-        pending.pop().remove()
-        registry.refresh()
 
     def on_buffer(module: nn.Module, name: str, _: object) -> None:
         if name not in internals.own_buffers(module):
@@ -40,9 +31,14 @@ def discovering_modules(registry: ModuleRegistry) -> Iterator[None]:
         stack.enter_context(hooks.register_module_parameter_registration_hook(add))
         stack.enter_context(hooks.register_module_module_registration_hook(add))
         stack.enter_context(hooks.register_module_buffer_registration_hook(on_buffer))
-        stack.enter_context(intercepted(nn.Module, "__setstate__", on_restore))
-        try:
-            yield
-        finally:
-            for handle in pending:
-                handle.remove()
+        stack.enter_context(patches.intercepted(patches.UNPICKLE_MODULE, on_restore))
+        yield
+
+
+def existing_models() -> list[nn.Module]:
+    """Every module in the process that is no part of another."""
+    # `isinstance` would ask each object for its class, which proxies may answer with an error.
+    modules = [found for found in gc.get_objects() if issubclass(type(found), nn.Module)]
+    modules = [module for module in modules if "_modules" in vars(module)]  # else half built
+    children = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in children]

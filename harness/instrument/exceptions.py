@@ -1,8 +1,10 @@
 """Telling the exceptions that a NaN can cause from the rest."""
 
+import ast
 import linecache
 import re
 import traceback
+from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
@@ -34,7 +36,7 @@ class Stop(NamedTuple):
         return {name: v for name, v in variables if isinstance(v, Tensor) and not v.is_meta}
 
     def named_tensors(self) -> list[Tensor]:
-        names = re.findall(r"\w+", self.source + self.check)
+        names = re.findall(r"\w+", f"{self.source} {self.check}")
         return [tensor for name, tensor in self.tensors().items() if name in names]
 
 
@@ -66,22 +68,32 @@ def stops_of(error: BaseException) -> list[Stop]:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     stops = []
     for frame, place in zip(frames, traceback.extract_tb(error.__traceback__), strict=False):
-        lines, first = linecache.getlines(place.filename), place.lineno or 1
-        source = "".join(lines[first - 1 : place.end_lineno or first])
         if frame.f_globals.get("__name__") != "_sitebuiltins":
-            stops.append(Stop(frame, source, _check_behind(source, lines[: first - 1], error)))
+            lines, first = linecache.getlines(place.filename), place.lineno or 1
+            source = "".join(lines[first - 1 : place.end_lineno or first])
+            stops.append(Stop(frame, source, _check_behind("".join(lines), first, error)))
     return stops[::-1]
 
 
-def _check_behind(source: str, above: list[str], error: BaseException) -> str:
-    if source.lstrip().startswith(("assert", "if ")):
-        return source
-    if not (source.lstrip().startswith("raise") or isinstance(error, SystemExit)):
-        return ""
-    outer = (line for line in reversed(above) if line.strip() and _depth(line) < _depth(source))
-    header = next(outer, "")
-    return header if header.lstrip().startswith(("if ", "elif ")) else ""
+def _check_behind(source: str, line: int, error: BaseException) -> str:
+    """The test of the `assert` or `if` that ran at `line`, or whose `raise` or exit did."""
+    for parent, statement in _statements(source):
+        if statement.lineno <= line <= (statement.end_lineno or 0):
+            if isinstance(statement, ast.Assert | ast.If) and line <= (
+                statement.test.end_lineno or 0
+            ):
+                return ast.unparse(statement.test)
+            is_exit = isinstance(statement, ast.Expr) and isinstance(error, SystemExit)
+            if isinstance(parent, ast.If) and (is_exit or isinstance(statement, ast.Raise)):
+                return ast.unparse(parent.test)
+    return ""
 
 
-def _depth(line: str) -> int:
-    return len(line) - len(line.lstrip())
+@lru_cache(maxsize=64)
+def _statements(source: str) -> list[tuple[ast.AST, ast.stmt]]:
+    try:
+        tree = ast.parse(source)
+    except SyntaxError:  # the file has changed since, or is a notebook's cell
+        return []
+    children = ((node, child) for node in ast.walk(tree) for child in ast.iter_child_nodes(node))
+    return [(node, child) for node, child in children if isinstance(child, ast.stmt)]

@@ -1,29 +1,91 @@
-"""Every use of torch's private interface. Each one has a test."""
+"""Every use of torch's private interface, but for the patches. Each one has a test."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import Node
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.data._utils import fetch
+from torch.overrides import TorchFunctionMode
+from torch.utils import _python_dispatch, _pytree
+from torch.utils._device import DeviceContext
 
-FETCHERS = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 MODULE_CALL = nn.Module._call_impl.__code__
 ENGINE_ENTRY = torch.autograd.graph._engine_run_backward.__code__
 
 foreach_norm: Callable[..., Sequence[Tensor]] = torch._foreach_norm
+foreach_mul: Callable[..., Sequence[Tensor]] = torch._foreach_mul
 tree_leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
+tree_map: Callable[..., Any] = _pytree.tree_map
 is_transformed: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+transform_level: Callable[[], int | None] = torch._C._functorch.maybe_current_level
 running_node: Callable[[], Node | None] = torch._C._current_autograd_node
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
+is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
+without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
+with_function_modes: Callable[[], Any] = torch._C._EnableTorchFunction
+push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # compiled code runs eagerly while traced, so torch's guard is wasted time
+
+
+def pop_function_mode(mode: TorchFunctionMode) -> bool:
+    """Take `mode` off the stack if it is on top, and say whether it was."""
+    depth = torch._C._len_torch_function_stack()
+    if depth and torch._C._get_function_stack_at(depth - 1) is mode:
+        torch._C._pop_torch_function_stack()
+        return True
+    return False
+
+
+@contextmanager
+def under_other_modes(mode: TorchFunctionMode | DispatchMode) -> Iterator[None]:
+    """Enter a mode beneath those that are active, so that their blocks may end before its own."""
+    pop: Callable[[], Any]
+    if isinstance(mode, TorchFunctionMode):
+        depth, pop = torch._C._len_torch_function_stack, torch._C._pop_torch_function_stack
+        push = push_function_mode
+    else:
+        depth, pop = torch._C._len_torch_dispatch_stack, _python_dispatch._pop_mode
+        push = _python_dispatch._push_mode
+
+    def rearrange(beneath: list[Any]) -> None:
+        others = [found for found in [pop() for _ in range(depth())] if found is not mode][::-1]
+        # torch insists that the mode of the default device comes first.
+        for each in sorted([*beneath, *others], key=lambda m: not isinstance(m, DeviceContext)):
+            push(each)
+
+    mode.__enter__()
+    rearrange([mode])
+    try:
+        yield
+    finally:
+        rearrange([])
+        push(mode)
+        mode.__exit__(None, None, None)
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """For the engine's own ops, which no mode must see."""
+    with without_function_modes(), torch._C._DisableTorchDispatch():
+        yield
+
+
+def is_compiled(callee: Any) -> bool:
+    """Whether `torch.compile` made the function, or has got at any part of the module."""
+    parts = callee.modules() if isinstance(callee, nn.Module) else [callee]
+    return any(
+        hasattr(part, "_torchdynamo_orig_callable")
+        or hasattr(part, "_orig_mod")
+        or getattr(part, "_compiled_call_impl", None)
+        for part in parts
+    )
 
 
 def own_buffers(module: nn.Module) -> Any:
@@ -31,9 +93,28 @@ def own_buffers(module: nn.Module) -> Any:
     return module._buffers
 
 
+def own_parameters(module: nn.Module) -> Any:
+    return module._parameters
+
+
 def metadata_of(node: Any) -> dict[str, Any]:
     """A dictionary that lives as long as the backward node does."""
     return node.metadata
+
+
+def node_number(node: Any) -> int:
+    """Backward nodes are numbered as a thread makes them."""
+    return node._sequence_nr()
+
+
+def version_of(tensor: Tensor) -> int:
+    """A count of the writes to the tensor. Inference tensors keep none."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if not tensor.is_inference():
+        torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -47,6 +128,12 @@ def is_zero_tensor(tensor: Tensor) -> bool:
 
 def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values()
+
+
+def forget_optimized_plan(scripted: Any) -> None:
+    """TorchScript keeps to a plan that it has optimised, even once told not to optimise."""
+    with suppress(RuntimeError):  # it has none
+        scripted._debug_flush_compilation_cache()
 
 
 def schema_of(op: Any) -> tuple[str, list[tuple[str, bool]]]:

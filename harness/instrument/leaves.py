@@ -1,11 +1,29 @@
 """The tensors that a backward pass gives gradients to."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd.graph import Node
 
+from . import internals
 from .registry import Named
+
+
+def node_of(tensor: Tensor) -> Node | None:
+    """Its `grad_fn`, which torch refuses to give for some views whose base has been changed."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
+def roots_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The tensors that a call of `backward` starts from."""
+    given = args[0] if args else kwargs["tensors"]
+    if isinstance(given, Tensor):
+        return [given]
+    return [leaf for leaf in internals.tree_leaves(given) if isinstance(leaf, Tensor)]
 
 
 def leaves_of(roots: Iterable[Any]) -> list[Tensor]:

@@ -1,22 +1,85 @@
-"""Replacing an attribute for a while."""
+"""Every attribute of torch that the engine replaces for a while, and the means to do so."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
-from typing import Any
+from inspect import getattr_static
+from types import ClassMethodDescriptorType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch._functorch import apis, eager_transforms
+from torch.amp.grad_scaler import GradScaler
+from torch.utils.data._utils import fetch
+
+
+class Patch(NamedTuple):
+    owner: Any
+    name: str
+
+
+# The events of a step.
+BACKWARD = [Patch(Tensor, "backward"), Patch(torch.autograd, "backward")]
+SCALE_LOSS = [Patch(GradScaler, "scale")]
+FETCH_BATCH = [
+    Patch(fetch._MapDatasetFetcher, "fetch"),
+    Patch(fetch._IterableDatasetFetcher, "fetch"),
+]
+
+# Calls that the recorder keeps whole, since the ops within do not add up to them.
+CALL_MODULE = [Patch(nn.Module, "__call__")]
+CALL_TORCHSCRIPT = [Patch(torch.ScriptFunction, "__call__"), Patch(torch.ScriptMethod, "__call__")]
+APPLY_FUNCTION = [Patch(torch.autograd.Function, "apply")]
+APPLY_TRANSFORM = [Patch(apis, "vmap_impl"), Patch(eager_transforms, "grad_and_value_impl")]
+COMPILE = [Patch(torch, "compile")]
+
+# It makes a tensor, and no function mode sees it.
+FROM_NUMPY = [Patch(torch, "from_numpy")]
+
+# These touch every gradient, and cannot spoil one that was found finite.
+GRADIENT_CHORES = [
+    Patch(torch.optim.Optimizer, "zero_grad"),
+    Patch(nn.Module, "zero_grad"),
+    Patch(nn.utils, "clip_grad_norm_"),
+    Patch(nn.utils, "clip_grad_value_"),
+    Patch(GradScaler, "unscale_"),
+    Patch(GradScaler, "update"),
+]
+
+UNPICKLE_MODULE = [Patch(nn.Module, "__setstate__")]
+SET_ANOMALY_MODE = [Patch(torch, "set_anomaly_enabled")]
+SET_SEED = [Patch(torch, "manual_seed")]
+SEED_FROM_SYSTEM = [Patch(torch, "seed")]
 
 
 @contextmanager
-def intercepted(owner: Any, name: str, around: Callable[..., Any]) -> Iterator[None]:
-    """Send calls of `owner.name` to `around(original, *args, **kwargs)`."""
-    original = getattr(owner, name)
+def intercepted(patches: Iterable[Patch], around: Callable[..., Any]) -> Iterator[None]:
+    """Send calls of each attribute to `around(original, *args, **kwargs)`."""
+    with ExitStack() as stack:
+        for owner, name in patches:
+            if name in vars(owner):
+                stack.callback(setattr, owner, name, vars(owner)[name])
+            else:
+                stack.callback(delattr, owner, name)
+            setattr(owner, name, _replacement(owner, name, around))
+        yield
 
+
+def wrapped(original: Callable[..., Any], around: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(original)
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return around(original, *args, **kwargs)
 
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
+    return replacement
+
+
+def _replacement(owner: Any, name: str, around: Callable[..., Any]) -> Any:
+    found = getattr_static(owner, name)
+    if not isinstance(found, classmethod | ClassMethodDescriptorType):
+        return wrapped(getattr(owner, name), around)
+
+    def replacement(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        return around(found.__get__(None, cls), *args, **kwargs)
+
+    return classmethod(replacement)

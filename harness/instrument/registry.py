@@ -2,7 +2,7 @@
 
 import inspect
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ _REMEMBERED_SETS = 32
 class Weights:
     all: Named
     finite: Named  # without those that hold an infinite constant from the start, as a CRF's do
+    nbytes: int
 
 
 class ModuleRegistry:
@@ -32,7 +33,18 @@ class ModuleRegistry:
         self._names = WeakIdKeyDictionary()
         self._finite_at_first = WeakIdKeyDictionary()
         self._bare = modules[0] if len(modules) == 1 else None  # its paths need no prefix
+        self._owners: dict[int, weakref.ref[nn.Module]] = {}
         self.refresh()
+
+    def add_once_called(self, models: Iterable[nn.Module]) -> None:
+        """Have each of `models` join when it, or a part of it, is first called."""
+        for model in models:
+            self._owners.update(dict.fromkeys(map(id, model.modules()), weakref.ref(model)))
+
+    def note_call(self, module: nn.Module) -> None:
+        owner = self._owners.pop(id(module), None)
+        if owner and (model := owner()) is not None and model not in self._members:
+            self.add(model)
 
     def add(self, module: nn.Module) -> None:
         self._members[module] = None
@@ -95,8 +107,9 @@ class ModuleRegistry:
                 self._names[weight] = _variable_name(weight) or f"tensor{list(weight.shape)}"
             if weight not in self._finite_at_first:
                 self._finite_at_first[weight] = is_finite(weight) or has_nan(weight)
-            named[_unique(self._names[weight], taken)] = weight
-        return Weights(named, {n: w for n, w in named.items() if self._finite_at_first[w]})
+            named[unique(self._names[weight], taken)] = weight
+        finite = {name: weight for name, weight in named.items() if self._finite_at_first[weight]}
+        return Weights(named, finite, sum(w.numel() * w.element_size() for w in named.values()))
 
     def _roots(self) -> Iterator[tuple[str, nn.Module]]:
         members: list[nn.Module] = list(self._members)
@@ -106,7 +119,7 @@ class ModuleRegistry:
             if id(module) == id(self._bare):
                 yield "", module
             elif id(module) not in children:
-                yield _unique(_variable_name(module) or type(module).__name__, taken), module
+                yield unique(_variable_name(module) or type(module).__name__, taken), module
 
 
 def _variable_name(value: object) -> str | None:
@@ -121,7 +134,7 @@ def _variable_name(value: object) -> str | None:
     return found
 
 
-def _unique(name: str, taken: set[str]) -> str:
+def unique(name: str, taken: set[str]) -> str:
     """`name`, numbered if it is taken. The result joins `taken`."""
     numbered, count = name, 1
     while numbered in taken:

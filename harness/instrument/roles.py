@@ -5,14 +5,21 @@ import sys
 import sysconfig
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType
+from types import CodeType, FrameType
+
+import torch
 
 from ..core.files import is_built_in_scenario, is_engine, is_installed
 from . import internals
 
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+_TORCH = Path(torch.__file__).parent
 _PLUMBING = {"torch", "hydra", "omegaconf"}
 _MACHINERY = ("overrides.py", "autograd/", "utils/", "_", "nn/modules/", "nn/utils/parametriz")
+
+
+# Innermost first: each frame's code, its instruction, and the name of its Python module.
+Stack = list[tuple[CodeType, int, str | None]]
 
 
 class Role(enum.Enum):
@@ -25,6 +32,7 @@ class Role(enum.Enum):
     DATA = enum.auto()
     RECOMPUTATION = enum.auto()
     CHECKING = enum.auto()
+    REPLAY = enum.auto()  # beyond such a frame, the recorded stack takes over
     PLUMBING = enum.auto()
 
 
@@ -42,21 +50,42 @@ def role_of(code: CodeType) -> Role:
         return Role.MODULE_CALL
     if code is internals.ENGINE_ENTRY:
         return Role.AUTOGRAD_ENTRY
-    path = Path(code.co_filename)
-    if is_built_in_scenario(code.co_filename):
+    if (path := Path(code.co_filename)).is_relative_to(_TORCH):
+        return _role_in_torch(path.relative_to(_TORCH).as_posix(), code)
+    role = role_of_file(code.co_filename)
+    # A tensor subclass only passes the user's call on.
+    passes_on = role is Role.LIBRARY and code.co_name == "__torch_function__"
+    return Role.PLUMBING if passes_on else role
+
+
+@lru_cache(maxsize=8192)
+def role_of_file(file: str) -> Role:
+    if is_built_in_scenario(file):
         return Role.USER
-    if is_engine(code.co_filename):
-        return _declared.get(code.co_filename, Role.PLUMBING)
-    for package in _PLUMBING & sys.modules.keys():
-        root = Path(sys.modules[package].__path__[0])
-        if path.is_relative_to(root):
-            inside = path.relative_to(root).as_posix()
-            return _role_in_torch(inside, code) if package == "torch" else Role.PLUMBING
-    if is_installed(path):  # a tensor subclass only passes the user's call on
-        return Role.PLUMBING if code.co_name == "__torch_function__" else Role.LIBRARY
-    if path.is_relative_to(_STANDARD_LIBRARY) or code.co_filename.startswith("<frozen"):
+    if is_engine(file):
+        return _declared.get(file, Role.PLUMBING)
+    path = Path(file)
+    if any(
+        path.is_relative_to(sys.modules[name].__path__[0]) for name in _PLUMBING & {*sys.modules}
+    ):
+        return Role.PLUMBING
+    if is_installed(path):
+        return Role.LIBRARY
+    if path.is_relative_to(_STANDARD_LIBRARY) or file.startswith("<frozen"):
         return Role.PLUMBING
     return Role.USER
+
+
+def record_stack(frame: FrameType | None) -> Stack:
+    """The stack from `frame` out to the user's own code. A frame itself would pin its tensors."""
+    stack = []
+    while frame:
+        code = frame.f_code
+        stack.append((code, frame.f_lasti, frame.f_globals.get("__name__")))
+        if role_of_file(code.co_filename) is Role.USER:
+            break
+        frame = frame.f_back
+    return stack
 
 
 def _role_in_torch(file: str, code: CodeType) -> Role:

@@ -1,65 +1,64 @@
-"""Tracing inside DataLoader workers."""
+"""Following bad values out of DataLoader workers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from ..instrument import internals
-from ..instrument.patches import intercepted
+from ..instrument import internals, patches
+from ..instrument.norms import can_be_bad
+from ..instrument.objects import tensors_in
 from ..tracing.lineage import Lineage
-from ..tracing.ops import floats_in
-from ..tracing.tracer import Tracer
 
-_tracers: WeakValueDictionary[int, Tracer] = WeakValueDictionary()
+Fetch = Callable[[], Any]
+Marked = list[tuple[Tensor, Lineage]]
+
+_receivers: dict[int, Callable[[Tensor, Lineage], None]] = {}
 
 
 @contextmanager
-def following_workers(tracer: Tracer) -> Iterator[None]:
-    """Have forked workers trace each batch, and send its marks along with it.
-
-    They trace every batch, since they work ahead of the step.
-    """
+def following_workers(
+    fetch_marked: Callable[[Fetch], tuple[Any, Marked]], receive: Callable[[Tensor, Lineage], None]
+) -> Iterator[None]:
+    """Have forked workers fetch through `fetch_marked`, and hand its marks to `receive` here."""
 
     def fetch(original: Callable[..., Any], *args: Any) -> Any:
         if get_worker_info() is None:
             return original(*args)
-        tracer.start()
-        batch = original(*args)
-        with tracer.muted():
-            marked = [(t, marks) for t in _tensors(batch) if (marks := tracer.marks.of(t))]
-        tracer.stop()
-        return _Marked(id(tracer), batch, marked) if marked else batch
+        batch, marked = fetch_marked(lambda: original(*args))
+        return _InTransit(id(receive), batch, marked) if marked else batch
 
-    _tracers[id(tracer)] = tracer
-    with ExitStack() as stack:
-        for fetcher in internals.FETCHERS:
-            stack.enter_context(intercepted(fetcher, "fetch", fetch))
-        yield
+    _receivers[id(receive)] = receive
+    try:
+        with patches.intercepted(patches.FETCH_BATCH, fetch):
+            yield
+    finally:
+        del _receivers[id(receive)]
+
+
+def marks_in(batch: Any, lineage_of: Callable[[Tensor], Lineage]) -> Marked:
+    with internals.unobserved():
+        return [(t, marks) for t in tensors_in(batch) if can_be_bad(t) and (marks := lineage_of(t))]
 
 
 @dataclass(frozen=True)
-class _Marked:
-    """A batch in transit. Unpickling it marks its tensors, and gives the bare batch."""
+class _InTransit:
+    """Unpickling it hands over the marks, and gives the bare batch."""
 
-    tracer_id: int
+    receiver: int
     batch: Any
-    marked: list[tuple[Tensor, Lineage]]
+    marked: Marked
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.tracer_id, self.batch, self.marked)
+        return _arrive, (self.receiver, self.batch, self.marked)
 
 
-def _arrive(tracer_id: int, batch: Any, marked: list[tuple[Tensor, Lineage]]) -> Any:
-    if tracer := _tracers.get(tracer_id):
-        for tensor, lineage in marked:
-            tracer.marks.write(tensor, lineage)
+def _arrive(receiver: int, batch: Any, marked: Marked) -> Any:
+    if receive := _receivers.get(receiver):
+        with internals.unobserved():
+            for tensor, lineage in marked:
+                receive(tensor, lineage)
     return batch
-
-
-def _tensors(batch: Any) -> list[Tensor]:
-    return list(floats_in(internals.tree_leaves(batch)))

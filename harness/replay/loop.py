@@ -1,92 +1,140 @@
-"""Watching someone else's loop, and tracing it from a given step on."""
+"""Diagnosing the failures of a loop that is not ours, from the run in which they happen."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import NoReturn
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 from torch import Tensor
 
-from ..core.diagnosis import Diagnosis, Origin
 from ..core.journal import Step
+from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker
-from ..instrument.exceptions import may_come_from_nan
+from ..instrument.entries import Entry
+from ..instrument.objects import tensors_in
+from ..instrument.recorder import Recorder
 from ..instrument.registry import ModuleRegistry
-from ..instrument.session import LoopWatcher
-from ..tracing.attribution import suspects, untraced
+from ..instrument.session import Failure, Session
+from ..instrument.slicing import are_bad
+from ..tracing.attribution import untraced
+from ..tracing.lineage import LastingMarks, Lineage
 from ..tracing.tracer import Tracer
-from .loaders import following_workers
+from .diagnose import Finding, diagnose, diagnose_traced
+from .loaders import Fetch, Marked, following_workers, marks_in
+from .recorded_step import RecordedStep, trace_survivors
+
+# A line that leaves bad values behind again and again most likely means to, as a mask does.
+_ALWAYS_TRACED = 16
 
 
-class Observer:
-    """Calls `on_failure` with the suspects at the onset. With `trace_from=None` it only watches.
+class LoopDiagnoser:
+    """Watches a loop, and calls `on_failure` with what it finds. If that returns, the loop goes on.
 
-    What comes before the first step is traced too, since data and weights are made there.
+    From step `trace_from` on, steps are traced as they run, and not recorded. `how_to_trace` gives
+    the advice for a failure that needs this, from the step to start at.
     """
 
     def __init__(
         self,
         registry: ModuleRegistry,
-        on_failure: Callable[[list[Diagnosis]], NoReturn],
-        sink: Callable[[Step], None] | None,
-        trace_from: int | None,
-        heal: Origin | None = None,
-        on_step: Callable[[], None] = lambda: None,
+        on_failure: Callable[[Finding, Onset], None],
+        how_to_trace: Callable[[int], str],
+        sink: Callable[[Step], None] | None = None,
+        trace_from: int | None = None,
+        on_onset: Callable[[], None] = lambda: None,
     ) -> None:
         self.checker = StepChecker(sink)
-        self.watcher = LoopWatcher(registry, self.checker, self._failed, self._stepped)
-        self.trace_from = trace_from
-        self._tracer = Tracer(registry, heal)
-        self._on_failure, self._on_step = on_failure, on_step
+        self._recorder = Recorder(self._trace_survivors)
+        self.session = Session(registry, self.checker, self._recorder, self)
+        self._registry, self._trace_from = registry, trace_from
+        self._on_failure, self._how_to_trace, self._on_onset = on_failure, how_to_trace, on_onset
+        self._known = LastingMarks()
+        self._survivals: Counter[object] = Counter()  # by the place of the call
+        self._tracer: Tracer | None = None
+        self._stack = ExitStack()
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            stack.callback(self.checker.flush)
-            stack.enter_context(self.watcher.installed())
-            stack.callback(self._tracer.stop)
-            if self.trace_from is not None:
-                stack.enter_context(following_workers(self._tracer))
-                self._tracer.start()
+    def watching(self) -> Iterator[None]:
+        with self._stack:
+            self._stack.enter_context(self.session.installed())
+            self._stack.enter_context(following_workers(self._fetch_in_worker, self._receive))
+            self.stepped()
             yield
 
-    @property
-    def is_tracing(self) -> bool:
-        return self._tracer.is_tracing
+    def conclude(self, error: BaseException | None = None) -> None:
+        """Look for a failure that only shows now that the loop has ended, or has raised `error`."""
+        if failure := self.session.find_last_failure(error):
+            self.failed(failure)
 
-    def conclude(self, error: BaseException | None = None) -> list[Diagnosis]:
-        """Look for a failure that only shows now that the loop has ended, or has raised `error`.
-
-        Without the tracer, the diagnosis of an exception is only a suspicion.
-        """
-        if onset := self.watcher.check_weights():
-            return self._diagnose(onset)
-        if error is None or not may_come_from_nan(error):
-            return []
-        found = self._diagnose(self.checker.raised(error))
-        if found and self.is_tracing:
-            self.checker.record_unfinished_step()
-        return found
-
-    def withheld(self, losses: list[Tensor], goes_on: bool) -> None:
-        """The loop has kept a bad loss from `backward()`. To skip it is no failure."""
-        if goes_on:
-            self.checker.skipped_steps += 1
+    def failed(self, failure: Failure) -> None:
+        self._on_onset()
+        if self._tracer:
+            finding = diagnose_traced(failure.onset, self.checker, self._tracer)
         else:
-            self._failed(self.watcher.check_weights() or self.checker.gave_up(losses))
+            finding = self._replay(failure)
+        if finding:
+            self.checker.record_failure(failure.onset)
+            self._on_failure(self._advised(finding, failure.onset), failure.onset)
 
-    def _diagnose(self, onset: Onset) -> list[Diagnosis]:
-        if self.is_tracing:
-            return suspects(onset, self.checker, self._tracer)
-        return [untraced(onset, self.checker)]
-
-    def _failed(self, onset: Onset) -> None:
-        self._on_failure(self._diagnose(onset))
-
-    def _stepped(self) -> None:
-        self._on_step()
-        if self.trace_from is not None:
+    def stepped(self) -> None:
+        if (
+            self._tracer is None
+            and self._trace_from is not None
+            and self.checker.steps >= self._trace_from
+        ):
+            self._recorder.unrecorded(self._recorder.tape.flush)
+            self._recorder.stop()
+            self._tracer = Tracer(self._registry)
+            self._tracer.marks = self._known.still_true()
+            self._stack.enter_context(self._tracer.tracing(outlasts_caller=True))
+        if self._tracer:
             self._tracer.begin_step(self.checker.steps)
-            if self.checker.steps >= self.trace_from:
-                self._tracer.start()
-            else:
-                self._tracer.stop()
+
+    def _replay(self, failure: Failure) -> Finding | None:
+        step = RecordedStep(failure, self._recorder.tape, self._registry, self._known)
+        with self._recorder.replaying():
+            return diagnose(step, failure.onset, self.checker, self._registry)
+
+    def _advised(self, finding: Finding, onset: Onset) -> Finding:
+        """Where tracing more could find what this has not, say how."""
+        diagnosis, is_older = finding.diagnosis, finding.birth and finding.birth.is_first_use
+        if self._trace_from == 0 or (diagnosis.origin and not is_older):
+            return finding
+        if not is_older:
+            start = 0 if self._tracer else max(0, onset.step - 2)
+            return replace(finding, diagnosis=diagnosis.noting(self._how_to_trace(start)))
+        # To blame the first use would be to name a wrong line.
+        unknown = replace(untraced(onset, self.checker), bad_input=diagnosis.bad_input).noting(
+            "The value was already bad when the step first used it, and its making was not seen.",
+            self._how_to_trace(0),
+        )
+        return Finding(unknown, batch=finding.batch)
+
+    def _trace_survivors(self, entries: list[Entry], makers: set[Entry], memory: set[int]) -> None:
+        places = {entry: entry.stack[-1][:2] if entry.stack else None for entry in makers}
+        self._survivals.update(set(places.values()))
+        counts = {entry: self._survivals[place] for entry, place in places.items()}
+        due = {
+            e for e, count in counts.items() if count <= _ALWAYS_TRACED or count.bit_count() == 1
+        }
+        for write in (write for entry in makers - due for write in entry.writes):
+            if write.target is not None:
+                self._known.keep(write.target, ())
+        if due:
+            # Nothing has failed, so trouble here must cost no more than a later origin.
+            with self._recorder.replaying(), suppress(Exception):
+                trace_survivors(entries, due, memory, self._registry, self._known)
+
+    def _fetch_in_worker(self, fetch: Fetch) -> tuple[Any, Marked]:
+        if self._tracer:
+            return (batch := fetch()), marks_in(batch, self._tracer.marks.of)
+        self._recorder.leave_inherited_tape()
+        batch, tape = fetch(), self._recorder.tape
+        with internals.unobserved():
+            is_bad = any(are_bad(tensors_in(batch)))
+        self._recorder.unrecorded(tape.flush if is_bad else tape.clear)
+        return batch, marks_in(batch, self._known.of) if is_bad else []
+
+    def _receive(self, tensor: Tensor, lineage: Lineage) -> None:
+        (self._tracer.marks.write if self._tracer else self._known.keep)(tensor, lineage)

@@ -4,8 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, NoReturn
 
-from ..core.diagnosis import Diagnosis, NonFiniteError
-from ..replay.experiments import choose_origin
+from ..core.diagnosis import NonFiniteError
 
 if TYPE_CHECKING:
     from torch import nn
@@ -14,36 +13,50 @@ if TYPE_CHECKING:
 
 @contextmanager
 def watch(
-    model: "nn.Module",
+    model: "nn.Module | None" = None,
     *optimizers: "Optimizer",
-    trace_from: int | None = 0,
+    trace_from: int | None = None,
     log: bool = False,
 ) -> Iterator[None]:
-    """Check every `backward()` and update, and raise NonFiniteError at the first bad one.
+    """Check every `backward()` and update in the block, and stop at the first that is not finite.
 
-    A loop cannot be run again, so the origin is found only if the failing step is traced as it
-    happens, which takes several times as long. Steps before `trace_from` are only watched, at
-    little cost; None traces nothing. For several models, pass an `nn.ModuleDict` of them.
+    The failing step is replayed to find the origin. The weights, gradients, buffers and random
+    state are then as they were at the failure.
 
-    With `log=True`, each step's metrics and the diagnosis go to the active MLflow run.
+    Args:
+        model: What modules and weights are named after. By default, whichever models the block
+            calls. For several, pass an `nn.ModuleDict` of them.
+        *optimizers: Needed only if they train plain tensors, beside or in place of Parameters.
+        trace_from: Trace every op from this step on, which takes several times as long. It is
+            for a failure that a replay does not reproduce, and the error then gives the value.
+        log: Send each step's metrics, and the diagnosis, to the active MLflow run.
+
+    Raises:
+        NonFiniteError: At the failure. Its `diagnosis` holds the step and the origin.
+        TypeError: If `model` is no module.
+        RuntimeError: With `log=True`, if no MLflow run is active.
+
+    Example:
+        >>> with harness.watch():
+        ...     trainer.fit(model, loader)
     """
     import torch
 
+    from ..instrument.discovery import discovering_modules, existing_models
     from ..instrument.registry import ModuleRegistry
-    from ..replay.loop import Observer
+    from ..replay.diagnose import Finding
+    from ..replay.loop import LoopDiagnoser
 
-    if not isinstance(model, torch.nn.Module):
+    if not isinstance(model, torch.nn.Module | None):
         raise TypeError(f"watch takes an nn.Module first, not a {type(model).__name__}")
 
-    def fail(found: list[Diagnosis]) -> NoReturn:
-        diagnosis = choose_origin(found)
-        if not observer.is_tracing:
-            diagnosis = diagnosis.noting(
-                f"This step was not traced. Run the loop again with trace_from={diagnosis.step}."
-            )
+    def fail(finding: Finding, _: object) -> NoReturn:
         if logger:
-            logger.diagnosis = diagnosis
-        raise NonFiniteError(diagnosis)
+            logger.diagnosis = finding.diagnosis
+        raise NonFiniteError(finding.diagnosis)
+
+    def how_to_trace(step: int) -> str:
+        return f"To trace it as it runs, use harness.watch(trace_from={step})."
 
     with ExitStack() as stack:
         logger = None
@@ -51,21 +64,20 @@ def watch(
             from ..store.active_run import ActiveRunLogger
 
             logger = stack.enter_context(ActiveRunLogger())
-        observer = Observer(
-            ModuleRegistry(model), fail, logger.write if logger else None, trace_from
-        )
+        registry = ModuleRegistry() if model is None else ModuleRegistry(model)
+        if model is None:
+            registry.add_once_called(existing_models())
+            stack.enter_context(discovering_modules(registry))
+        sink = logger.write if logger else None
+        loop = LoopDiagnoser(registry, fail, how_to_trace, sink, trace_from)
         for optimizer in optimizers:
-            observer.watcher.adopt(optimizer)
-        if trace_from is not None:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(observer.installed())
+            loop.session.adopt(optimizer)
+        stack.enter_context(loop.watching())
         try:
             yield
         except NonFiniteError:
             raise
         except Exception as error:
-            if found := observer.conclude(error if observer.is_tracing else None):
-                fail(found)
+            loop.conclude(error)
             raise
-        if found := observer.conclude():
-            fail(found)
+        loop.conclude()

@@ -2,15 +2,17 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
-from ..core.diagnosis import Diagnosis, Growth, Origin, Peak
+from torch import Tensor
+
+from ..core.diagnosis import Diagnosis, Growth, Origin, Peak, Phase
 from ..core.journal import Step
-from ..instrument.checks import Onset, StepChecker
+from ..instrument import internals
+from ..instrument.checks import Onset, StepChecker, Subject
 from . import kinds
 from .births import RANK, Birth, Cause
-from .culprits import culprits_of
 from .lineage import Lineage, Trail, merged
 from .ops import floats_in
 from .propagation import describe_input
@@ -21,50 +23,42 @@ _MOST_PEAKS = 10
 _DIVERGENT_GROWTH = 1e3
 
 
+@dataclass(frozen=True)
+class Suspect:
+    """A birth whose values reached the failure, and the diagnosis that would blame it."""
+
+    diagnosis: Diagnosis
+    birth: Birth
+
+
 def untraced(onset: Onset, checker: StepChecker) -> Diagnosis:
-    """What watching alone knows."""
+    """What the checks alone know."""
     growth = [Growth(s.step, f"{s.loss:.4g}", f"{s.grad_norm:.4g}") for s in checker.recent]
     return Diagnosis(
         failed=True,
         step=onset.step,
-        symptom=onset.symptom,
+        symptom=str(onset.symptom),
         updates=checker.updates,
         growth=tuple(growth),
     )
 
 
-def suspects(onset: Onset, checker: StepChecker, tracer: Tracer) -> list[Diagnosis]:
-    """A diagnosis for each origin that has an equal claim, earliest first.
-
-    The list is empty for an exception that no non-finite value caused.
-    """
-    with tracer.muted():
-        tensors = culprits_of(onset.error, tracer) if onset.error else onset.tensors
+def suspects(
+    tensors: Sequence[Tensor], onset: Onset, checker: StepChecker, tracer: Tracer
+) -> list[Suspect]:
+    """Every origin that has an equal claim to the bad values of `tensors`, earliest first."""
+    with internals.unobserved():
         lineage = merged(trail for t in floats_in(list(tensors)) for trail in tracer.marks.of(t))
-    if onset.error and not tensors:
-        return []
-    watched = untraced(onset, checker)
-    if not lineage:
-        return [
-            watched.noting(
-                "The bad values were not made by a traced torch op. They may have been written "
-                "through NumPy, by an extension or in another thread."
-            )
-        ]
-    rank = RANK[lineage[0].birth.cause]
     # Only values that nobody asked for compete. Among the others, the first is the start.
-    rivals = (
-        [trail for trail in lineage if RANK[trail.birth.cause] == 0] if rank == 0 else lineage[:1]
-    )
-    by_site: dict[object, Trail] = {}
+    rivals = [trail for trail in lineage if RANK[trail.birth.cause] == 0] or lineage[:1]
+    by_call: dict[object, Trail] = {}
     for trail in rivals:
-        site = trail.birth.moment.site
-        by_site.setdefault((site.op, site.place), _as_derivative(trail, lineage))
-    cleared = _cleared(tracer, lineage)
-    diverging = _is_diverging(checker.recent)
+        by_call.setdefault(trail.birth.moment.site.call, _as_derivative(trail, lineage))
+    watched = replace(untraced(onset, checker), cleared=_cleared(tracer, lineage))
+    diverging = is_diverging(checker.recent)
     return [
-        _diagnose(replace(watched, cleared=cleared), trail, onset, tracer, diverging)
-        for trail in by_site.values()
+        Suspect(_diagnose(watched, trail, onset, tracer, diverging), trail.birth)
+        for trail in by_call.values()
     ]
 
 
@@ -79,12 +73,12 @@ def _diagnose(
     kind = kinds.classify(birth, diverging)
     bad_input = trail.bad_input
     notes = []
-    if birth.cause is Cause.ENTERED and moment.kernel != "from_numpy":
+    if birth.is_first_use:
         bad_input = describe_input(moment, birth.element.shape, birth.element.rows)
         notes.append("This is where the value was first used. It was made where no tracer ran.")
     if phase != "optimizer" and 0 < moment.step < onset.step:
         notes.append(f"The value was born earlier, at step {moment.step}.")
-    if moment.phase != "backward" and onset.what == "gradient":
+    if moment.phase != "backward" and onset.subject is Subject.GRADIENT:
         notes.append("The loss was finite: the value did its damage only in the backward pass.")
     overflowed = kind in (kinds.OVERFLOW, kinds.DIVERGENCE) and phase == "forward"
     return replace(
@@ -118,12 +112,12 @@ def _rises(peaks: Iterable[tuple[str, float]]) -> tuple[Peak, ...]:
     return tuple(Peak(module, f"{size:.3g}") for module, size in rises[-_MOST_PEAKS:])
 
 
-def _phase(birth: Birth, onset: Onset) -> str:
+def _phase(birth: Birth, onset: Onset) -> Phase:
     moment = birth.moment
     if birth.cause is Cause.ENTERED:
         return "data"
     if moment.phase == "forward" and moment.before_forward:
-        if onset.what == "parameter" and moment.step > onset.step:
+        if onset.subject is Subject.PARAMETER and moment.step > onset.step:
             return "optimizer"  # an update by hand, after the last backward pass
         if moment.step < onset.step:
             return "data"
@@ -135,25 +129,25 @@ def _as_derivative(trail: Trail, lineage: Lineage) -> Trail:
     site = trail.birth.moment.site
     for other in lineage:
         moment = other.birth.moment
-        if moment.phase == "backward" and (moment.site.op, moment.site.place) == site[:2]:
+        if moment.phase == "backward" and moment.site.call == site.call:
             return trail if trail.birth.moment.phase == "backward" else other
     return trail
 
 
 def _cleared(tracer: Tracer, lineage: Lineage) -> tuple[str, ...]:
-    involved = {trail.birth.moment.site[:2] for trail in lineage}
-    involved |= {hop.site[:2] for trail in lineage for hop in trail.hops}
+    involved = {trail.birth.moment.site.call for trail in lineage}
+    involved |= {hop.site.call for trail in lineage for hop in trail.hops}
     harmless = [
         f"{value} from {site} did not reach the failure"
         for site, value in tracer.births
-        if site[:2] not in involved and site.place
+        if site.call not in involved and site.place
     ]
     distinct = list(dict.fromkeys(harmless))
     more = len(distinct) - _MOST_CLEARED
     return (*distinct[:_MOST_CLEARED], *([f"and {more} more"] if more > 0 else []))
 
 
-def _is_diverging(recent: Sequence[Step]) -> bool:
+def is_diverging(recent: Sequence[Step]) -> bool:
     """Whether the loss or the gradient norm rose a thousandfold over the last finite steps."""
     for series in ([abs(s.loss) for s in recent], [s.grad_norm for s in recent]):
         last = [value for value in series if math.isfinite(value)][-3:]

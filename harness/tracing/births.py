@@ -3,12 +3,14 @@
 import enum
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..core.diagnosis import Element
+from ..core.diagnosis import Element, Phase
+from ..instrument.norms import non_finite, pieces
+from .kernel_calls import KernelCall, lines_up
 from .ops import Operands
 from .sites import Site
 
@@ -42,18 +44,30 @@ class Moment:
 
     order: int
     step: int
-    phase: str
+    phase: Phase
     before_forward: bool  # nothing of this step's forward pass had run yet
     site: Site
     kernel: str
+
+
+class ForwardValues(NamedTuple):
+    """In a backward pass, what was saved of the call that is being differentiated."""
+
+    input: Tensor | None = None
+    result: Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Birth:
     moment: Moment
     cause: Cause
-    element: Element
+    element: Element  # the first bad one, as it is shown
+    is_nan: bool  # that element
+    dtype: torch.dtype
     numbers: dict[str, float]  # the operands' values at that element, where they line up with it
+    forward_input: float | None = None  # likewise
+    is_first_use: bool = False  # the value is older than this op, and nothing saw it made
+    calls: tuple[KernelCall, ...] = ()  # that may make it again, the most telling first
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -62,55 +76,75 @@ class Birth:
 
 
 def describe_birth(
-    moment: Moment, cause: Cause, result: Tensor, where: Tensor, operands: Operands, aligned: bool
+    moment: Moment,
+    cause: Cause,
+    result: Tensor,
+    where: Tensor,
+    operands: Operands = (),
+    forward: ForwardValues = ForwardValues(),  # noqa: B008 (it is immutable)
+    aligned: bool = False,
 ) -> Birth:
     """Describe the first element of `result` that `where` selects."""
-    first = torch.unravel_index(where.flatten().byte().argmax(), result.shape)
+    first = torch.unravel_index(where.flatten().view(torch.uint8).argmax(), result.shape)
     index = tuple(int(position) for position in first)
-    bad = ~result.isfinite()
-    rows = bad.reshape(len(bad), -1).any(1).nonzero()[:_MOST_ROWS, 0].tolist() if bad.ndim else []
-    numbers: dict[str, float] = {}
-    shown = []
-    for name, value in operands:
-        if isinstance(value, Tensor) and not (aligned and lines_up(value, result)):
-            shown.append(f"{name}: {_summary(value)}")
-            continue
-        number = value.expand(result.shape)[index].item() if isinstance(value, Tensor) else value
-        numbers[name] = abs(number) if isinstance(number, complex) else number
-        dtype = f" ({_dtype(value)})" if isinstance(value, Tensor) else ""
-        shown.append(f"{name} = {number:.9g}{dtype}")
+
+    def at_element(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        is_aligned = aligned and lines_up(value.shape, result.shape)
+        return value.expand(result.shape)[index].item() if is_aligned else None
+
+    def shown(name: str, value: Any) -> str:
+        if (number := at_element(value)) is None:
+            return f"{name}: {_summary(value)}"
+        return f"{name} = {number:.9g}" + (f" ({_dtype(value)})" * isinstance(value, Tensor))
+
+    def as_real(number: Any) -> Any:
+        return abs(number) if isinstance(number, complex) else number
+
+    saved = [(f"forward {name}", t) for name, t in forward._asdict().items() if t is not None]
+    bad, value = non_finite(result), result[index].item()
     element = Element(
         index,
-        f"{result[index].item():g}",
+        f"{value:g}",
         _dtype(result),
         tuple(result.shape),
-        int(bad.sum()),
-        tuple(rows),
-        tuple(shown[:_MOST_OPERANDS]),
+        int(bad.count_nonzero()),
+        rows_of(bad),
+        tuple(shown(*operand) for operand in [*saved, *operands][:_MOST_OPERANDS]),
     )
-    return Birth(moment, cause, element, numbers)
+    numbers = {name: as_real(n) for name, v in operands if (n := at_element(v)) is not None}
+    forward_input = as_real(at_element(forward.input))
+    return Birth(
+        moment, cause, element, math.isnan(abs(value)), result.dtype, numbers, forward_input
+    )
 
 
-def lines_up(operand: Tensor, result: Tensor) -> bool:
-    sizes = zip(reversed(operand.shape), reversed(result.shape), strict=False)
-    return operand.ndim <= result.ndim and all(size in (1, full) for size, full in sizes)
+def rows_of(mask: Tensor) -> tuple[int, ...]:
+    """The first few places on the first axis at which it is set."""
+    if not mask.ndim:
+        return ()
+    return tuple(mask.reshape(len(mask), -1).any(1).nonzero()[:_MOST_ROWS, 0].tolist())
 
 
 def looks_like_mask(tensor: Tensor) -> bool:
     """Whether all its elements are 0 or infinite."""
-    return bool((tensor.isinf() | (tensor == 0)).all())
+    return all((piece.isinf() | (piece == 0)).all() for piece in pieces(tensor))
 
 
 def _summary(tensor: Tensor) -> str:
     described = f"{_dtype(tensor)} {list(tensor.shape)}"
-    finite = tensor[tensor.isfinite()]
-    if finite.numel():
-        low, high = (finite.abs() if finite.is_complex() else finite).aminmax()
-        described += f" from {low.item():.4g} to {high.item():.4g}"
-    if bad := math.prod(tensor.shape) - finite.numel():
-        described += f", {bad} non-finite"
-    return described
+    bounds, bad = [], tensor.numel()
+    for piece in pieces(tensor):
+        if len(finite := piece[piece.isfinite()]):
+            bounds += [
+                end.item() for end in (finite.abs() if finite.is_complex() else finite).aminmax()
+            ]
+            bad -= len(finite)
+    if bounds:
+        described += f" from {min(bounds):.4g} to {max(bounds):.4g}"
+    return described + (f", {bad} non-finite" if bad else "")
 
 
-def _dtype(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+def _dtype(value: Any) -> str:
+    return str(getattr(value, "dtype", "")).removeprefix("torch.")

@@ -1,25 +1,25 @@
 """Running compiled code eagerly, since a compiled graph hides its ops."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..instrument.patches import intercepted
+from ..instrument import internals, patches
 
 
 @contextmanager
-def eagerly(on_compile: Callable[[], None]) -> Iterator[None]:
-    """Make whatever is compiled from here on run eagerly, and report that it was."""
-    with ExitStack() as stack:
-
-        def compile_nothing(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-            on_compile()
-            return original(*args, **kwargs)
-
-        stack.enter_context(intercepted(torch, "compile", compile_nothing))
+def eagerly() -> Iterator[None]:
+    with (
+        torch.compiler.set_stance("force_eager"),
         # TorchScript would merge the derivatives of several ops into one.
-        stack.enter_context(torch.jit.optimized_execution(False))  # type: ignore[attr-defined]
+        torch.jit.optimized_execution(False),  # type: ignore[attr-defined]
+        patches.intercepted(patches.CALL_TORCHSCRIPT, _call_unoptimized),
+    ):
         yield
+
+
+def _call_unoptimized(call: Callable[..., Any], scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    internals.forget_optimized_plan(scripted)
+    return call(scripted, *args, **kwargs)

@@ -1,7 +1,8 @@
 """The kinds of failure: what each means, its usual fix, and how to tell them apart."""
 
-import math
 from typing import NamedTuple
+
+import torch
 
 from .births import Birth, Cause
 
@@ -124,7 +125,7 @@ def classify(birth: Birth, diverging: bool) -> Kind:
 
 
 def _of_derivative(birth: Birth) -> Kind | None:
-    op, argument = birth.moment.site.op, birth.numbers.get("forward input", 0)
+    op, argument = birth.moment.site.op, birth.forward_input or 0
     if op in _BOUNDED:
         return DOMAIN_EDGE if abs(argument) <= 1 else OUTSIDE_DOMAIN
     if op in _LOGS:
@@ -136,10 +137,10 @@ def _of_derivative(birth: Birth) -> Kind | None:
 
 def _of_value(birth: Birth) -> Kind:
     kernel, numbers = birth.moment.kernel, birth.numbers
-    is_nan = math.isnan(abs(complex(birth.element.value)))
+    is_nan = birth.is_nan
     has_epsilon = birth.moment.site.op not in _DIVISORS
     if kernel in _DIVISORS and numbers.get(_DIVISORS[kernel], 0) == 0:
-        if has_epsilon and birth.element.dtype == "float16":
+        if has_epsilon and birth.dtype is torch.float16:
             return EPSILON_UNDERFLOW
         return ZERO_BY_ZERO if is_nan else DIVISION_BY_ZERO
     if kernel in _LOGS:

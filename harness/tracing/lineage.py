@@ -1,12 +1,14 @@
 """Which births each tensor's non-finite values descend from."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..core.diagnosis import Phase
+from ..instrument.norms import pieces, whole_storage
 from .births import RANK, Birth
 from .sites import Site
 
@@ -16,7 +18,7 @@ _TRAIL_ENDS = 4  # a long trail keeps this many hops at either end
 
 class Hop(NamedTuple):
     site: Site
-    phase: str
+    phase: Phase
 
 
 @dataclass(frozen=True)
@@ -69,15 +71,55 @@ class Marks:
         return bool(self._by_storage)
 
     def of(self, tensor: Tensor) -> Lineage:
-        lineage: Lineage = self._by_storage.get(tensor.untyped_storage(), ())
-        return lineage
+        marked = self._by_storage.get(tensor.untyped_storage())
+        return marked[0] if marked else ()
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Lineage]]:
+        for storage, (lineage, dtype) in list(self._by_storage.items()):
+            yield whole_storage(storage, dtype), lineage
 
     def write(self, tensor: Tensor, lineage: Lineage) -> None:
         """Mark a result. Writing to part of a storage leaves the rest's lineage standing."""
         storage = tensor.untyped_storage()
         if tensor.nbytes < storage.nbytes():
             lineage = merged((*lineage, *self.of(tensor)))
-        self._by_storage[storage] = lineage
+        self._by_storage[storage] = lineage, tensor.dtype
 
     def clear(self, tensor: Tensor) -> None:
         self._by_storage.pop(tensor.untyped_storage(), None)
+
+
+class LastingMarks:
+    """Marks that are kept while no tracer runs, and so while anything may write to their memory."""
+
+    def __init__(self) -> None:
+        self._by_storage = WeakIdKeyDictionary()
+
+    def of(self, tensor: Tensor) -> Lineage:
+        kept = self._by_storage.get(tensor.untyped_storage())
+        return kept[0] if kept else ()
+
+    def keep(self, tensor: Tensor, lineage: Lineage) -> None:
+        storage = tensor.untyped_storage()
+        if lineage:
+            self._by_storage[storage] = (
+                lineage,
+                tensor.dtype,
+                _count_bad(whole_storage(storage, tensor.dtype)),
+            )
+        else:
+            self._by_storage.pop(storage, None)
+
+    def still_true(self) -> Marks:
+        """Without those whose memory has since got bad values that they do not account for."""
+        marks = Marks()
+        for storage, (lineage, dtype, then) in list(self._by_storage.items()):
+            now = _count_bad(values := whole_storage(storage, dtype))
+            if now[0] <= then[0] and now[1] <= then[1]:
+                marks.write(values, lineage)
+        return marks
+
+
+def _count_bad(values: Tensor) -> tuple[int, int]:
+    parts = pieces(values)
+    return sum(int(p.isnan().sum()) for p in parts), sum(int(p.isinf().sum()) for p in parts)

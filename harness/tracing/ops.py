@@ -1,7 +1,7 @@
 """What a low-level op reads and writes."""
 
 import cmath
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..instrument import internals
+from ..instrument.norms import FLOATS, is_finite
 from .calls import torch_name
 
 # In-place ops that never read what they overwrite.
@@ -17,9 +18,8 @@ _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "expon
 # Batch normalisation writes to these though its schema does not say so.
 _RUNNING_STATISTICS = {"running_mean", "running_var"}
 _PLAIN_TENSORS = {Tensor, nn.Parameter}
-_FLOATS = {torch.half, torch.bfloat16, torch.float, torch.double, torch.cfloat, torch.cdouble}
 
-Operands = list[tuple[str, Any]]
+Operands = Sequence[tuple[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,7 @@ class Op:
     written: frozenset[str]
     unread: frozenset[str]
     makes_values: bool
+    allocates: bool  # new memory for its results
     is_pointwise: bool
     is_listwise: bool  # it does one thing to each member of its lists, as optimizers' ops do
 
@@ -54,6 +55,7 @@ def op_of(func: Any) -> Op:
         frozenset(written),
         frozenset(unread),
         makes_values=name in ("from_numpy", "resize") or not only_views,
+        allocates=not only_views and not any(is_written for _, is_written in arguments),
         is_pointwise=torch.Tag.pointwise in func.tags or name in ("masked_fill", "copy", "to_copy"),
         is_listwise=raw_name.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
     )
@@ -61,7 +63,7 @@ def op_of(func: Any) -> Op:
 
 def floats_in(value: Any) -> Iterator[Tensor]:
     """The tensors in an argument or result that can hold a NaN. A sparse one gives its values."""
-    if type(value) in _PLAIN_TENSORS and value.dtype in _FLOATS:
+    if type(value) in _PLAIN_TENSORS and value.dtype in FLOATS:
         if value.layout is not torch.strided:
             yield from [internals.sparse_values(value)] if value.is_sparse else []
         elif not (value.is_meta or value.is_nested or internals.is_zero_tensor(value)):
@@ -73,4 +75,4 @@ def floats_in(value: Any) -> Iterator[Tensor]:
 
 def is_bad(tensor: Tensor) -> bool:
     """Whether any element is NaN or infinite. A finite sum, the usual case, settles it at once."""
-    return not cmath.isfinite(tensor.sum().item()) and not tensor.isfinite().all()
+    return not cmath.isfinite(tensor.sum().item()) and not is_finite(tensor)

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from ..instrument import internals
-from .births import Birth, Cause, Moment, describe_birth, lines_up, looks_like_mask
+from ..instrument.norms import has_nan, non_finite
+from .births import Birth, Cause, ForwardValues, Moment, describe_birth, looks_like_mask, rows_of
+from .kernel_calls import KernelCall, lines_up
 from .lineage import Hop, Lineage, Trail, merged
 from .ops import Op, Operands, floats_in, is_bad
 
@@ -21,14 +23,15 @@ def account_for(
     operands: Operands,
     moment: Moment,
     lineage_of: Callable[[Any], Lineage],
-    context: Callable[[], Operands],
+    forward_values: Callable[[], ForwardValues],
+    calls_at: Callable[[tuple[int, ...]], tuple[KernelCall, ...]],
 ) -> tuple[Lineage, list[Birth]]:
     """The lineage of `result`, and the births in it that are new.
 
-    `lineage_of` knows the past of a tensor or a number, and `context` gives further values worth
-    showing with a birth.
+    `lineage_of` knows the past of a tensor or a number, and `calls_at` keeps what would make
+    one element again.
     """
-    bad, nan = ~result.isfinite(), result.isnan()
+    bad, nan = non_finite(result), result.isnan()
     aligned = op.is_pointwise or op.is_listwise
     inherited: list[Trail] = []
     births: list[Birth] = []
@@ -36,7 +39,9 @@ def account_for(
 
     def born(cause: Cause, where: Tensor) -> None:
         shown = [(name, value) for name, value in operands if _is_numeric(value)]
-        births.append(describe_birth(moment, cause, result, where, [*context(), *shown], aligned))
+        birth = describe_birth(moment, cause, result, where, shown, forward_values(), aligned)
+        is_computed = cause in (Cause.COMPUTED, Cause.CONVERTED)
+        births.append(replace(birth, calls=calls_at(birth.element.index)) if is_computed else birth)
 
     if op.leaves_uninitialised:
         born(Cause.UNINITIALISED, bad)
@@ -47,7 +52,7 @@ def account_for(
             continue
         source = torch.as_tensor(value, device=result.device)
         reach, nan_reach = _reach(name, source, op, operands, result, aligned)
-        if not ((reach & ~nan_reach & bad) | (nan_reach & nan)).any():
+        if not (_overlap(nan_reach, nan) or _overlap(reach & ~nan_reach, bad)):
             continue
         from_bad.append(reach)
         from_nan.append(nan_reach)
@@ -55,20 +60,25 @@ def account_for(
             inherited += (_met(trail, source, moment) for trail in known)
         elif isinstance(value, Tensor):
             cause = Cause.MASK if looks_like_mask(source) else Cause.ENTERED
-            births.append(
-                describe_birth(moment, cause, source, ~source.isfinite(), [], aligned=False)
-            )
+            birth = describe_birth(moment, cause, source, non_finite(source))
+            births.append(replace(birth, is_first_use=op.name != "from_numpy"))
         else:
             born(_cause_of_constant(value, result, moment), bad)
 
-    nowhere = torch.zeros_like(bad)
-    explained = reduce(torch.logical_or, from_bad, nowhere)
-    if (fresh := bad & ~explained).any():
-        born(Cause.COMPUTED, fresh)
-    if (converted := nan & explained & ~reduce(torch.logical_or, from_nan, nowhere)).any():
-        born(Cause.CONVERTED, converted)
+    nowhere = bad.new_zeros(())
+    unexplained = ~reduce(torch.logical_or, from_bad, nowhere)
+    if _overlap(unexplained, bad):
+        born(Cause.COMPUTED, unexplained & bad)
+    from_infinity = ~unexplained & ~reduce(torch.logical_or, from_nan, nowhere)
+    if _overlap(from_infinity, nan):
+        born(Cause.CONVERTED, from_infinity & nan)
     hop = Hop(moment.site, moment.phase)
     return merged([*(trail.through(hop) for trail in inherited), *map(Trail, births)]), births
+
+
+def _overlap(reach: Tensor, mask: Tensor) -> bool:
+    """Most reaches are all or nothing, and those need no further mask."""
+    return bool((reach & mask).any() if reach.ndim else reach and mask.any())
 
 
 def _is_numeric(value: Any) -> bool:
@@ -85,9 +95,10 @@ def _reach(
     name: str, source: Tensor, op: Op, operands: Operands, result: Tensor, aligned: bool
 ) -> tuple[Tensor, Tensor]:
     """The elements of `result` that the operand's non-finite values, and its NaNs, can affect."""
-    bad, nan = ~source.isfinite(), source.isnan()
-    if not (aligned and lines_up(source, result)):
-        return bad.any().to(result.device), nan.any().to(result.device)
+    if not (aligned and lines_up(source.shape, result.shape)):
+        everywhere, nan_everywhere = result.new_tensor([True, has_nan(source)], dtype=torch.bool)
+        return everywhere, nan_everywhere
+    bad, nan = non_finite(source), source.isnan()
     given = dict(operands)
     if op.name == "where":
         chosen = given["condition"] if name == "self" else ~given["condition"]
@@ -111,10 +122,9 @@ def _met(trail: Trail, source: Tensor, moment: Moment) -> Trail:
     is_data = birth.moment.phase == "data" or birth.cause is Cause.ENTERED
     if trail.bad_input or not is_data or moment.phase == "data" or moment.before_forward:
         return trail
-    element = describe_birth(
-        moment, birth.cause, source, ~source.isfinite(), [], aligned=False
-    ).element
-    return replace(trail, bad_input=describe_input(moment, element.shape, element.rows))
+    return replace(
+        trail, bad_input=describe_input(moment, source.shape, rows_of(non_finite(source)))
+    )
 
 
 def describe_input(moment: Moment, shape: tuple[int, ...], rows: tuple[int, ...]) -> str:

@@ -3,11 +3,11 @@
 import linecache
 import sys
 from pathlib import Path
-from types import FrameType
-from typing import NamedTuple
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from ..instrument.registry import ModuleRegistry
-from ..instrument.roles import Role, role_of
+from ..instrument.roles import Role, Stack, role_of
 
 _SOURCE_LINES = 3
 
@@ -40,20 +40,51 @@ class Site(NamedTuple):
     place: Place | None  # the innermost line of user code, which may be a library's
     caller: Place | None  # if it is a library's, the user's own line that led there
     module: str | None
-    context: str | None  # "data", "optimizer", "recomputation" or "checking"
+    context: Role | None  # DATA, OPTIMIZER, RECOMPUTATION or CHECKING
+
+    @property
+    def call(self) -> tuple[str, Place | None]:
+        """Equal for the same op on the same line, in whichever module."""
+        return self.op, self.place
 
     def __str__(self) -> str:
         return self.op + (f" at {self.place}" if self.place else "")
 
 
-def site_of(op: str, registry: ModuleRegistry) -> Site:
+class RecordedFrame(NamedTuple):
+    """It has what `site_of` reads of a frame."""
+
+    f_code: CodeType
+    f_lineno: int
+    f_globals: dict[str, str | None]
+    f_back: "RecordedFrame | None"
+
+
+class Caller(NamedTuple):
+    """Who made the call that is being replayed."""
+
+    frame: RecordedFrame | None = None
+    context: Role | None = None
+
+    @staticmethod
+    def of(stack: Stack, is_fetching: bool = False) -> "Caller":
+        frame = None
+        for code, instruction, module in reversed(stack):
+            if role_of(code) in (Role.USER, Role.LIBRARY, Role.FUNCTION):
+                lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
+                frame = RecordedFrame(code, next(lines, 0) or 0, {"__name__": module}, frame)
+        return Caller(frame, Role.DATA if is_fetching else None)
+
+
+def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
     """Read the stack. In a backward pass, only the frames that the pass itself has entered count.
 
     If the user called a torch function that is written in Python, its name replaces `op`.
     """
-    place = caller = module = context = None
+    place = caller = module = optimizer = None
+    context: Role | None = None
     in_library, naming = False, True
-    frame: FrameType | None = sys._getframe(1)
+    frame: Any = sys._getframe(1)
     while frame:
         role = role_of(frame.f_code)
         if role is Role.PLUMBING:
@@ -70,13 +101,17 @@ def site_of(op: str, registry: ModuleRegistry) -> Site:
         elif role is Role.OPTIMIZER:
             if naming:  # else this is a closure that the optimizer evaluates
                 op = f"{type(frame.f_locals['self']).__name__}.step"
-                context, naming = "optimizer", False
+                context, naming, optimizer = role, False, _place(frame)
         elif role is Role.AUTOGRAD_ENTRY:
             break
+        elif role is Role.REPLAY:
+            frame, context = recorded.frame, context or recorded.context
+            continue
         else:
-            context = context or role.name.lower()
+            context = context or role
         frame = frame.f_back
-    return Site(op, place, caller, module, context)
+    # No line of a task calls its optimizer.
+    return Site(op, place or optimizer, caller, module, context)
 
 
 def _place(frame: FrameType) -> Place:

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 
-from harness.runners.script import driver
 from tests.support import HARNESS
 
 CASES = Path(__file__).with_name("cases")
@@ -31,7 +30,7 @@ PHRASES = {
     "vae_logvar_overflow": ["[overflow]", "variance = logvar.exp()", "path: sqrt"],
     "accumulation": ["step 9 (after 2 optimizer updates)"],
     "harmless_log_beside_an_overflow": ["Confirmed by experiment", "from log at"],
-    "compiled": ["torch.compile was switched off"],
+    "compiled": ["replayed eagerly"],
     "scaler_hides_a_fault": ["[root at 0]", "skipped 16 steps"],
     "ok_own_check_that_skips": ["own check skipped 1 step with"],
     "own_check_that_breaks": ["its own check stopped it", "[log at 0]"],
@@ -106,32 +105,6 @@ def test_a_script_without_a_fixed_seed_repeats(cli, forked_scripts, tmp_path, pr
     diagnosis = cli.diagnose("explain", script)
     assert diagnosis["origin"]["op"] == "sqrt"
     assert not any("repeat" in note for note in diagnosis["notes"])
-
-
-def test_a_long_run_is_traced_only_near_its_failure(cli, forked_scripts, tmp_path, monkeypatch):
-    monkeypatch.setattr(driver, "_TRACED_MILLISECONDS", -1)
-    prelude = f"""
-        def keep(step):
-            if torch._C._len_torch_dispatch_stack():
-                print(step, file=open({str(tmp_path / "traced")!r}, "a"))
-            return step != 300
-    """
-    diagnosis = cli.diagnose("explain", write(tmp_path, prelude, keep="keep(step)"))
-    assert (diagnosis["step"], diagnosis["origin"]["op"]) == (300, "sqrt")
-    assert (tmp_path / "traced").read_text().split() == ["0", "298", "299", "300"]
-
-
-def test_a_run_that_does_not_repeat_says_so_and_trace_all_finds_it(cli, forked_scripts, tmp_path):
-    marker = tmp_path / "ran"
-    prelude = (
-        f"import pathlib; m = pathlib.Path({str(marker)!r}); first = not m.exists(); m.touch()"
-    )
-    script = write(tmp_path, prelude, keep="(step != 3 or not first)", steps=8)
-    diagnosis = cli.diagnose("explain", script)
-    assert (diagnosis["step"], diagnosis["origin"]) == (3, None)
-    assert "--trace-all" in diagnosis["notes"][0]
-    marker.unlink()
-    assert cli.diagnose("explain", "--trace-all", script)["origin"]["op"] == "sqrt"
 
 
 def test_a_missing_script(cli):

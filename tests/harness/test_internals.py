@@ -66,4 +66,3 @@ def test_tensor_and_module_details():
     assert torch.vmap(lambda row: row * internals.is_transformed(row))(x).all()
     assert dict(internals.own_buffers(module)) == {"later": None}
     assert internals.tree_leaves({"a": [1, (2,)]}) == [1, 2]
-    assert all(hasattr(fetcher, "fetch") for fetcher in internals.FETCHERS)

@@ -72,9 +72,9 @@ def test_a_restored_snapshot_takes_the_very_same_step(trainer_for, tmp_path):
     with trainer_for(SCHEDULE) as original, trainer_for(SCHEDULE) as copy:
         original.train(until=9)
         original.draw()
-        snapshots.save(snapshots.before_step(original), tmp_path / "step.pt")
+        snapshots.save(original.snapshot(9, with_python=True), tmp_path / "step.pt")
         original.step()
-        snapshots.restore(copy, snapshots.load(tmp_path / "step.pt"))
+        copy.resume(snapshots.load(tmp_path / "step.pt"))
         copy.step()
     assert torch.equal(copy.task.layer.weight, original.task.layer.weight)
 

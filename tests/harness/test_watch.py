@@ -45,7 +45,7 @@ def train(model, optimizer, steps, blank_at=None):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("trace_from", [0, 6])
+@pytest.mark.parametrize("trace_from", [None, 0, 6])
 def test_raises_with_the_diagnosis(device, trace_from):
     model, optimizer = build(device)
     backward = torch.Tensor.backward
@@ -69,11 +69,24 @@ def test_anomaly_mode_gives_way_and_comes_back():
         assert torch.is_anomaly_enabled()
 
 
-def test_an_untraced_failure_says_how_to_trace_it():
-    model, optimizer = build()
-    with pytest.raises(harness.NonFiniteError, match="trace_from=6"):
-        with harness.watch(model, optimizer, trace_from=None):
-            train(model, optimizer, 10, blank_at=6)
+def test_a_step_that_cannot_be_replayed_says_how_to_trace_it():
+    class Draining(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / next(self.divisors)
+
+    def failure(**options):
+        model = Draining(1, 1)
+        model.divisors = iter([1, 1, 1, 1, 1, 0, 1, 1])
+        with pytest.raises(harness.NonFiniteError) as raised, harness.watch(model, **options):
+            for _ in range(8):
+                model(torch.ones(1)).sum().backward()
+        assert list(model.divisors) == [1, 1]
+        return raised.value.diagnosis
+
+    unknown = failure()
+    assert (unknown.step, unknown.origin) == (5, None)
+    assert "harness.watch(trace_from=3)" in unknown.notes[-1]
+    assert failure(trace_from=3).origin.op == "div"
 
 
 def test_other_exceptions_pass_through():

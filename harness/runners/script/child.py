@@ -1,31 +1,30 @@
 """The process in which a script runs."""
 
-import builtins
 import os
 import sys
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack
-from importlib.machinery import SourceFileLoader
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
-from types import ModuleType
-from typing import NoReturn
-
-from torch import Tensor
 
 from ...core import records
 from ...core.diagnosis import Diagnosis
-from ...core.errors import describe
+from ...core.errors import UsageError, describe
 from ...core.files import is_engine
-from ...core.journal import Journal, Step, read_rows
+from ...core.journal import ONSET, Journal, Step
+from ...core.wording import counted
+from ...instrument.checks import Onset, Subject
 from ...instrument.discovery import discovering_modules
 from ...instrument.exceptions import may_come_from_nan
 from ...instrument.registry import ModuleRegistry
-from ...replay.loop import Observer
-from ...tracing.eager import eagerly
+from ...replay.diagnose import Finding
+from ...replay.loop import LoopDiagnoser
+from ...replay.reproducer import save_evidence
 from ..provenance import runtime_provenance
 from . import score
+from .as_main import run_as_main
 from .entropy import repeatable
+from .failures import FailureLog
 from .guards import compile_guarded
 from .protocol import Answer, Request
 
@@ -34,23 +33,21 @@ class _Stop(BaseException):
     """Unwinds the script, past its `except Exception`."""
 
 
-class _Session:
+class _WatchedScript:
     def __init__(self, request: Request, answer_file: Path) -> None:
         self._request, self._answer_file = request, answer_file
         self._journal: Journal | None = None
-        self._suspects: list[Diagnosis] = []
-        self._stopped = self._compiled = False
-        self._diverged_at: int | None = None
-        self._own_seeds: list[int | None] = []
+        self._failures = FailureLog()
+        self._stopped_at: int | None = None
         self._stack = ExitStack()
         self._registry = ModuleRegistry()
-        self._observer = Observer(
+        self._loop = LoopDiagnoser(
             self._registry,
-            self._stop,
+            self._failed,
+            request.how_to_trace,
             self._record,
             request.trace_from,
-            request.heal,
-            self._stepped,
+            self._mark_onset,
         )
 
     def run(self) -> None:
@@ -58,13 +55,12 @@ class _Session:
         if request.journal:
             artifacts = Path(request.artifacts) if request.artifacts else None
             self._journal = stack.enter_context(Journal(Path(request.journal), artifacts))
-        self._own_seeds = stack.enter_context(repeatable(request.seed, request.own_seeds))
-        stack.enter_context(eagerly(self._note_compiling))
+        self._seeding = stack.enter_context(repeatable(request.seed))
         stack.enter_context(discovering_modules(self._registry))
-        stack.enter_context(self._observer.installed())
+        stack.enter_context(self._loop.watching())
         crash: BaseException | None = None
         try:
-            _run_as_main(request.script, request.args, self._observer.withheld)
+            run_as_main(request, partial(compile_guarded, on_bad_loss=self._loop.session.withheld))
         except _Stop:
             pass
         except SystemExit as stop:
@@ -72,72 +68,65 @@ class _Session:
             crash = (stop.__context__ or stop) if stop.code or may_come_from_nan(stop) else None
         except Exception as error:
             crash = error
-        if not self._stopped:
-            self._suspects = self._observer.conclude(crash)
-        # An exception that watching alone suspects stays a crash until the tracer confirms it.
-        is_explained = self._stopped or (self._suspects and self._observer.is_tracing)
-        self._answer(None if is_explained else crash)
+        if self._stopped_at is None:
+            with suppress(_Stop):
+                self._loop.conclude(crash)
+        self._answer(crash if self._stopped_at is None else None)
 
     def _answer(self, crash: BaseException | None) -> None:
         self._stack.close()
+        checker, first = self._loop.checker, self._failures.first
+        if first and self._request.evidence:
+            save_evidence(first, Path(self._request.evidence))
+        diagnosis = self._failures.diagnosis() or (None if crash else Diagnosis(failed=False))
+        if diagnosis and checker.skipped_steps:
+            steps = counted(checker.skipped_steps, "step")
+            note = f"GradScaler or the script's own check skipped {steps} with bad values."
+            diagnosis = diagnosis.noting(note)
         answer = Answer(
-            steps=self._observer.checker.steps,
-            suspects=tuple(self._suspects),
-            crash=describe(crash) if crash else None,
-            traceback=_traceback(crash) if crash else "",
-            score=score.logged[-1] if score.logged else None,
-            skipped_steps=self._observer.checker.skipped_steps,
-            compiled=self._compiled,
-            diverged_at=self._diverged_at,
-            own_seeds=tuple(self._own_seeds),
-            provenance=runtime_provenance(),
+            diagnosis,
+            checker.steps,
+            describe(crash) if crash else None,
+            _traceback(crash) if crash else "",
+            score.logged[-1] if score.logged else None,
+            checker.skipped_steps,
+            self._seeding.is_set_by_script,
+            str(crash) if isinstance(crash, UsageError) else None,
+            runtime_provenance(),
         )
         records.save(answer, self._answer_file)
 
-    def _note_compiling(self) -> None:
-        self._compiled = True
-
     def _record(self, step: Step) -> None:
-        if self._journal and not (self._stopped and step.step > self._last_step):
-            self._journal.write(step)
+        if self._stopped_at is None or step.step <= self._stopped_at:
+            if self._journal:
+                self._journal.write(step)
+        else:
+            self._exit()
 
-    def _stepped(self) -> None:
-        request, latest = self._request, self._observer.checker.recent[-1]
-        if self._stopped or (request.stop_after is not None and latest.step > request.stop_after):
-            self._stop([])
-        if request.repeats and self._diverged_at is None:
-            before = read_rows(Path(request.repeats), latest.step, most=1)
-            if not before or before[0].loss != latest.loss:
-                # The failure may now come at any step, so trace them all.
-                self._diverged_at, self._observer.trace_from = latest.step, 0
+    def _mark_onset(self) -> None:
+        if self._stopped_at is not None:
+            self._exit()
+        if self._request.journal:
+            Path(self._request.journal, ONSET).touch()
 
-    def _stop(self, suspects: list[Diagnosis]) -> NoReturn:
-        if self._stopped:  # the script swallowed the first attempt
-            self._answer(None)
-            sys.stdout.flush()
-            os._exit(0)
-        self._stopped, self._suspects = True, suspects
-        self._last_step = self._observer.checker.steps - 1
+    def _failed(self, finding: Finding, onset: Onset) -> None:
+        self._failures.add(finding)
+        if self._request.keep_going and onset.subject in (Subject.LOSS, Subject.GRADIENT):
+            return
+        self._stopped_at = self._loop.checker.steps - 1
         raise _Stop
 
-
-def _run_as_main(
-    script: str, args: tuple[str, ...], on_bad_loss: Callable[[list[Tensor], bool], None]
-) -> None:
-    """Do as `python script args` does."""
-    path = os.path.abspath(script)
-    loader = SourceFileLoader("__main__", path)
-    module = ModuleType("__main__")
-    vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins, __cached__=None)
-    sys.modules["__main__"] = module
-    sys.argv = [script, *args]
-    sys.path.insert(0, os.path.dirname(os.path.realpath(script)))
-    exec(compile_guarded(loader.get_data(path), path, on_bad_loss), vars(module))
+    def _exit(self) -> None:
+        """The script has swallowed `_Stop`, and is training on."""
+        self._journal, self._stopped_at = None, sys.maxsize
+        self._answer(None)
+        sys.stdout.flush()
+        os._exit(0)
 
 
 def _traceback(crash: BaseException) -> str:
     """The traceback as the script alone would have shown it."""
-    if isinstance(crash, SystemExit):
+    if isinstance(crash, SystemExit | UsageError):
         return ""
     shown = traceback.TracebackException.from_exception(crash)
     shown.stack[:] = [frame for frame in shown.stack if not is_engine(frame.filename)]
@@ -146,4 +135,4 @@ def _traceback(crash: BaseException) -> str:
 
 def main() -> None:
     request_file, answer_file = map(Path, sys.argv[1:])
-    _Session(records.load(Request, request_file), answer_file).run()
+    _WatchedScript(records.load(Request, request_file), answer_file).run()

@@ -1,34 +1,40 @@
 """What a script's process is asked to do, and what it answers."""
 
+import shlex
 from dataclasses import dataclass, field
-from typing import Any
 
-from ...core.diagnosis import Diagnosis, Origin
+from ...core.diagnosis import Diagnosis
 
 
 @dataclass(frozen=True)
 class Request:
-    script: str
+    script: str  # a path, or with `is_module` a module's name
     args: tuple[str, ...]
     seed: int
+    is_module: bool = False
     journal: str | None = None  # the folder to record steps in
-    artifacts: str | None = None
+    artifacts: str | None = None  # and the one for each layer's norms
+    evidence: str | None = None  # and the one for the failing batch and the reproducer
     trace_from: int | None = None
-    heal: Origin | None = None
-    stop_after: int | None = None  # this step
-    repeats: str | None = None  # the journal of the run that this one should match
-    own_seeds: tuple[Any, ...] = ()  # the seeds that the script set in that run
+    keep_going: bool = False
+
+    def how_to_trace(self, step: int) -> str:
+        trace = ["--trace-from", str(step)] if step else ["--trace-all"]
+        options = ["--seed", str(self.seed), *["--keep-going"] * self.keep_going, *trace]
+        target = [*["-m"] * self.is_module, self.script, *self.args]
+        command = shlex.join(["python", "-m", "harness", "explain", *options, *target])
+        otherwise = " If it may fail earlier next time, use --trace-all." * bool(step)
+        return f"The command below traces it as it runs.{otherwise}\n{command}"
 
 
 @dataclass(frozen=True)
 class Answer:
+    diagnosis: Diagnosis | None = None  # None if the script crashed for another reason
     steps: int = 0
-    suspects: tuple[Diagnosis, ...] = ()
     crash: str | None = None  # the exception or exit status that ended the script
     traceback: str = ""
     score: float | None = None
     skipped_steps: int = 0
-    compiled: bool = False
-    diverged_at: int | None = None  # the first step whose loss differs from the run it repeats
-    own_seeds: tuple[Any, ...] = ()
+    sets_seed: bool = False
+    refusal: str | None = None  # why it could not be started
     provenance: dict[str, str] = field(default_factory=dict)

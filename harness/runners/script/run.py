@@ -8,13 +8,14 @@ from pathlib import Path
 from ...core import artifacts
 from ...core.files import find_script
 from ...core.runs import RunResult, RunSpec, judge_finite
-from .driver import Finding, investigate
-from .protocol import Request
+from .process import run_watched
+from .protocol import Answer, Request
 
 
 def run_script(spec: RunSpec, folder: Path) -> RunResult:
-    finding = investigate_spec(spec, folder, folder / artifacts.FOLDER)
-    answer, diagnosis = finding.answer, finding.diagnosis
+    files = folder / artifacts.FOLDER
+    answer = run_spec(spec, journal=folder, artifacts=files, evidence=files)
+    diagnosis = answer.diagnosis
     result = RunResult("error", skipped_steps=answer.skipped_steps, provenance=answer.provenance)
     script = spec.effective.script
     if diagnosis is None:
@@ -28,16 +29,22 @@ def run_script(spec: RunSpec, folder: Path) -> RunResult:
     return replace(result, outcome=outcome, score=answer.score)
 
 
-def investigate_spec(spec: RunSpec, journal: Path, files: Path | None = None) -> Finding:
+def run_spec(
+    spec: RunSpec,
+    journal: Path | None = None,
+    artifacts: Path | None = None,
+    evidence: Path | None = None,
+) -> Answer:
     config = spec.effective
     assert config.script
     request = Request(
         str(find_script(config.script, spec.import_roots)),
         tuple(str(arg).replace("{seed}", str(spec.seed)) for arg in config.args),
         spec.seed,
-        str(journal),
-        str(files) if files else None,
+        journal=str(journal) if journal else None,
+        artifacts=str(artifacts) if artifacts else None,
+        evidence=str(evidence) if evidence else None,
     )
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(config.threads))
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.device == "cpu" else {}
-    return investigate(request, {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1"})
+    return run_watched(request, {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1"})

@@ -1,13 +1,14 @@
 """Drawing batches, and taking them apart."""
 
 import copy
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
 
 from ...core.errors import UsageError
+from ...instrument import internals
 from ...instrument.roles import Role, declare_role
 
 declare_role(__file__, Role.DATA)
@@ -25,20 +26,17 @@ def endless(task: Any, generator: torch.Generator) -> Generator[Any, None, None]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return map_leaves(batch, lambda leaf: leaf.to(device) if hasattr(leaf, "to") else leaf)
+    """A batch of the same structure. Whatever has a `to` of its own moves itself."""
 
+    def moved(leaf: Any) -> Any:
+        if hasattr(leaf, "to"):
+            return leaf.to(device)
+        if isinstance(leaf, Mapping):  # of a kind that torch does not know
+            return to_device(dict(leaf), device)
+        if is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for field in fields(leaf):
+                object.__setattr__(leaf, field.name, to_device(getattr(leaf, field.name), device))
+        return leaf
 
-def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """A batch of the same structure, with `change` applied to all that is no container."""
-    if isinstance(batch, tuple) and hasattr(batch, "_fields"):
-        return type(batch)(*(map_leaves(item, change) for item in batch))
-    if isinstance(batch, list | tuple):
-        return type(batch)(map_leaves(item, change) for item in batch)
-    if isinstance(batch, Mapping) and not hasattr(batch, "to"):
-        return {key: map_leaves(value, change) for key, value in batch.items()}
-    if is_dataclass(batch) and not isinstance(batch, type):
-        changed = copy.copy(batch)
-        for field in fields(batch):
-            object.__setattr__(changed, field.name, map_leaves(getattr(batch, field.name), change))
-        return changed
-    return change(batch)
+    return internals.tree_map(moved, batch, is_leaf=lambda value: hasattr(value, "to"))

@@ -1,126 +1,118 @@
-"""Repeating a failing step under the tracer."""
+"""Diagnosing a task's failure, and keeping a snapshot of it, with one model at a time."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
+from pathlib import Path
+from typing import Any
 
-import torch
+from torch import Tensor
 
-from ...core.diagnosis import Diagnosis, Origin
+from ...core.diagnosis import Diagnosis
 from ...core.runs import RunSpec
-from ...instrument.checks import Onset
+from ...instrument.checks import Onset, Subject, Symptom
+from ...instrument.norms import is_finite
 from ...instrument.registry import ModuleRegistry
-from ...replay.experiments import choose_origin
-from ...replay.loaders import following_workers
-from ...tracing.attribution import suspects, untraced
+from ...instrument.roles import Role, declare_role
+from ...replay.diagnose import Finding, diagnose, diagnose_traced
+from ...replay.loaders import Fetch, Marked, following_workers, marks_in
+from ...tracing.attribution import untraced
+from ...tracing.lineage import LastingMarks, Lineage
 from ...tracing.tracer import Tracer
 from . import snapshots
-from .snapshots import Snapshot
+from .steps import TaskStep
 from .trainer import Trainer
 
-_FINITE = Diagnosis(failed=False)
+declare_role(__file__, Role.REPLAY)
+
+_FINITE = Finding(Diagnosis(failed=False))
 
 
-def investigate(
-    spec: RunSpec, trainer: Trainer, onset: Onset
-) -> tuple[Diagnosis | None, Snapshot | None]:
-    """Diagnose the step at which `trainer` has just failed.
+def from_live_trainer(trainer: Trainer, onset: Onset, file: Path) -> Finding | None:
+    """Diagnose the step that has just failed. If the state before it is still there, save that."""
+    if trainer.batch is None:
+        return None
+    if onset.subject is not Subject.PARAMETER:
+        if onset.subject is Subject.BUFFER:  # a rewind would make them finite again
+            onset = replace(onset, tensors=[buffer.clone() for buffer in onset.tensors])
+        trainer.rewind()
+        if all(map(is_finite, trainer.registry.buffers().values())):  # a large one is not kept
+            snapshots.save(trainer.snapshot(onset.step), file)
+    return diagnose(TaskStep(trainer, onset), onset, trainer.checker, trainer.registry)
 
-    The snapshot is one that was seen to repeat the failure. There is no diagnosis if the onset is
-    an exception that no non-finite value caused.
+
+def from_snapshot(spec: RunSpec, file: Path, draws_anew: bool = False) -> Finding:
+    """Take the stored step with `spec`'s variant, and diagnose it if it fails."""
+    with _resumed(spec, file, draws_anew) as trainer:
+        step = (
+            TaskStep(trainer, onset, file, keeps_batch=draws_anew)
+            if (onset := trainer.step())
+            else None
+        )
+        return _diagnosed(step) if step else _FINITE
+
+
+def symptom_of(spec: RunSpec, file: Path, draws_anew: bool = False) -> Symptom | None:
+    """How the stored step fails with `spec`'s variant, if it does."""
+    with _resumed(spec, file, draws_anew) as trainer:
+        onset = trainer.step()
+        return onset.symptom if onset else None
+
+
+def from_seed(spec: RunSpec, step: int, file: Path) -> Finding:
+    """Train again up to `step`, tracing the building of the task and the drawing of that batch.
+
+    The state before the step is saved to `file`.
     """
-    watched = untraced(onset, trainer.checker)
+    gc.collect()
+    tracer, known = Tracer(ModuleRegistry()), LastingMarks()
 
-    def repeats(diagnosis: Diagnosis) -> bool:
-        return diagnosis.symptom == watched.symptom
+    def fetch_in_worker(fetch: Fetch) -> tuple[Any, Marked]:
+        own = Tracer(tracer.registry)
+        own.marks = tracer.marks
+        with own.tracing():
+            batch = fetch()
+        return batch, marks_in(batch, own.marks.of)
 
-    def try_snapshot(snapshot: Snapshot | None) -> Diagnosis:
-        try:
-            return from_snapshot(spec, snapshot) if snapshot else _FINITE
-        except snapshots.Mismatch:
-            return _FINITE
+    def receive(tensor: Tensor, lineage: Lineage) -> None:
+        tracer.marks.write(tensor, lineage)
+        known.keep(tensor, lineage)
 
-    # After a bad update the weights are gone, and without a batch there is no step to repeat.
-    if onset.what != "parameter" and trainer.batch is not None:
-        snapshot = snapshots.after_failure(trainer, onset.step)
-        diagnosis = try_snapshot(snapshot)
-        # Bad data was made before the step, where only a run from the seed can see it.
-        if repeats(diagnosis) and diagnosis.origin and not diagnosis.blames_data:
-            return diagnosis, snapshot
-
-    diagnosis, snapshot = from_seed(spec, onset.step)
-    if diagnosis.failed and diagnosis.step == onset.step:
-        return diagnosis, snapshot if repeats(try_snapshot(snapshot)) else None
-    if onset.error:
-        return None, None
-    return watched.noting(
-        "Training again from the seed did not fail at this step, so the task draws on something "
-        "that the seed does not fix. Wrap it in harness.watch, which traces the run itself."
-    ), None
-
-
-def from_snapshot(spec: RunSpec, snapshot: Snapshot) -> Diagnosis:
-    """Trace one step of `spec`'s variant, on the snapshot's weights and batch."""
-
-    def attempt(heal: Origin | None) -> list[Diagnosis]:
-        with closing(Trainer(spec.effective, spec.seed, spec.device)) as trainer:
-            snapshots.restore(trainer, snapshot)
-            with _tracing(Tracer(trainer.registry, heal), snapshot["step"]) as tracer:
-                tracer.begin_forward()
-                return _suspects(trainer.step(), trainer, tracer)
-
-    return choose_origin(attempt(None), lambda heal: attempt(heal)[0])
-
-
-def from_seed(spec: RunSpec, step: int) -> tuple[Diagnosis, Snapshot | None]:
-    """Train again up to `step`. Trace that one, its batch, and the building of the task."""
-    attempt = partial(_attempt_from_seed, spec, step)
-    found, snapshot = attempt(None)
-    return choose_origin(found, lambda heal: attempt(heal)[0][0]), snapshot
-
-
-def cures(spec: RunSpec, snapshot: Snapshot, variant: str) -> bool | None:
-    """Whether `variant` gets through the step. None if the weights do not fit it."""
-    other = replace(spec, variant=variant)
-    with closing(Trainer(other.effective, other.seed, other.device)) as trainer:
-        try:
-            snapshots.restore(trainer, snapshot)
-        except snapshots.Mismatch:
-            return None
-        return trainer.step() is None
-
-
-def _attempt_from_seed(
-    spec: RunSpec, step: int, heal: Origin | None
-) -> tuple[list[Diagnosis], Snapshot | None]:
-    tracer = Tracer(ModuleRegistry(), heal)
-    with following_workers(tracer):
-        with _tracing(tracer, step=0):
+    with following_workers(fetch_in_worker, receive):
+        with _tracing(tracer, known, step=0):
             trainer = Trainer(spec.effective, spec.seed, spec.device)
         tracer.registry = trainer.registry
         with closing(trainer):
             if earlier := trainer.train(until=step):
-                return [untraced(earlier, trainer.checker)], None
-            with _tracing(tracer, step):
-                if onset := trainer.draw():
-                    return _suspects(onset, trainer, tracer), None
-                with tracer.muted():
-                    snapshot = snapshots.before_step(trainer)
-                tracer.begin_forward()
-                return _suspects(trainer.step(), trainer, tracer), snapshot
+                return Finding(untraced(earlier, trainer.checker))
+            with _tracing(tracer, known, step):
+                onset = trainer.draw()
+            if onset:
+                return diagnose_traced(onset, trainer.checker, tracer) or _FINITE
+            snapshots.save(trainer.snapshot(step, with_python=True), file)
+            onset = trainer.step()
+            return _diagnosed(TaskStep(trainer, onset, file, known)) if onset else _FINITE
 
 
-def _suspects(onset: Onset | None, trainer: Trainer, tracer: Tracer) -> list[Diagnosis]:
-    return (suspects(onset, trainer.checker, tracer) if onset else []) or [_FINITE]
+def _diagnosed(step: TaskStep) -> Finding:
+    return diagnose(step, step.onset, step.trainer.checker, step.trainer.registry) or _FINITE
 
 
 @contextmanager
-def _tracing(tracer: Tracer, step: int) -> Iterator[Tracer]:
+def _resumed(spec: RunSpec, file: Path, draws_anew: bool) -> Iterator[Trainer]:
+    """A fix for bad data may lie in the making of the batch, so a variant may have to draw it."""
+    gc.collect()  # the last model may still be held by a cycle
+    with closing(Trainer(spec.effective, spec.seed, spec.device)) as trainer:
+        trainer.resume(snapshots.load(file), draws_anew)
+        yield trainer
+
+
+@contextmanager
+def _tracing(tracer: Tracer, known: LastingMarks, step: int) -> Iterator[None]:
     tracer.begin_step(step)
-    with torch.compiler.set_stance("force_eager"):
-        tracer.start()
-        try:
-            yield tracer
-        finally:
-            tracer.stop()
+    tracer.marks = known.still_true()
+    with tracer.tracing():
+        yield
+    for tensor, lineage in tracer.marks:
+        known.keep(tensor, lineage)

@@ -1,10 +1,10 @@
 """The training loop that every task shares."""
 
-import inspect
 import os
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,13 +16,16 @@ from ...core.scenario import Scenario
 from ...instrument.checks import Onset, StepChecker
 from ...instrument.exceptions import may_come_from_nan, names_non_finite
 from ...instrument.leaves import gradients_of
-from ...instrument.registry import ModuleRegistry, Named
-from .. import seeding as randomness
+from ...instrument.random_state import RandomState
+from ...instrument.registry import ModuleRegistry
+from ...instrument.state import StateIndex
+from .. import seeding
 from .batches import endless, to_device
 from .building import build, import_targets
+from .protocol import check_task, not_a_loss
+from .snapshots import Mismatch, Snapshot
 
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_LARGEST_KEPT_BUFFER = 2**16  # a larger one is most likely a constant, and costly to copy
 
 
 class Trainer:
@@ -38,24 +41,23 @@ class Trainer:
         self.config, self.device = config, torch.device(device)
         _reset_process(config.threads, self.device)
         import_targets([config.task, config.optimizer, config.scheduler])
-        randomness.seed_everything(seed)
+        seeding.seed_everything(seed)
         self.task: Any = build(config.task)
         check_task(self.task)
         torch.autograd.set_detect_anomaly(False)  # a task that asks for it would raise too early
         self.task.to(self.device).train()
         self.optimizer: torch.optim.Optimizer = build(config.optimizer, self.task.parameters())
-        self.initial_rates = self.rates()
+        self._initial_rates = self.rates()
         self.scheduler = build(config.scheduler, self.optimizer) if config.scheduler else None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "fp16")
         self.registry, self.checker = ModuleRegistry(self.task), StepChecker(sink)
         # Variants whose building takes different draws still share those of training.
-        randomness.seed_everything(randomness.derive(seed, "training"))
-        generator = torch.Generator().manual_seed(randomness.derive(seed, "batches"))
+        seeding.seed_everything(seeding.derive(seed, "training"))
+        generator = torch.Generator().manual_seed(seeding.derive(seed, "batches"))
         self.batches = endless(self.task, generator)
         self.batch: Any = None
-        self.random_state: dict[str, Any] = {}
-        self.kept_buffers: Named = {}
         self._take_stock()
+        self._before_step = RandomState.save(), self._state.save()
 
     def train(self, until: int) -> Onset | None:
         """Take steps until step `until` is next, or one fails."""
@@ -74,16 +76,84 @@ class Trainer:
 
     def step(self) -> Onset | None:
         """Train on the drawn batch. An exception that a NaN may have caused is an onset too."""
-        self.random_state = randomness.torch_state(self.device)
-        self.kept_buffers = {
-            name: buffer.detach().clone()
-            for name, buffer in self.registry.buffers().items()
-            if buffer.numel() <= _LARGEST_KEPT_BUFFER
-        }
+        self._before_step = RandomState.save(), self._state.save()
         try:
-            return self._differentiate() or self._update()
+            return self._check_gradients(self.differentiate()) or self._check_update()
         except Exception as error:
             return self._suspect(error)
+
+    def differentiate(self) -> Tensor:
+        """Run the forward and backward pass, and return the loss."""
+        batch = self.batch if self.device.type == "cpu" else to_device(self.batch, self.device)
+        for weight in self.weights.all.values():
+            weight.grad = None
+        with self._autocast():
+            loss = self.task(batch)
+        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
+            raise not_a_loss(self.task, loss)
+        self.scaler.scale(loss).backward()
+        return loss
+
+    def update(self) -> bool:
+        """Return whether it was made, and not skipped by the loss scaler."""
+        if self.config.clip_grad_norm is not None:
+            self.scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.weights.all.values(), self.config.clip_grad_norm)
+        scale = self.scaler.get_scale()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        return self.scaler.get_scale() >= scale
+
+    def rewind(self) -> None:
+        """Undo what the last step did ahead of its update, as far as that was kept."""
+        for saved in self._before_step:
+            saved.restore()
+
+    def snapshot(self, step: int, with_python: bool = False) -> Snapshot:
+        """The present state, as that before `step`."""
+        return Snapshot(
+            step,
+            self.checker.updates,
+            [row[:3] for row in self.checker.recent if row.step < step],
+            dict(chain(self.task.named_parameters(), self.task.named_buffers())),
+            type(self.optimizer).__name__,
+            self.optimizer.state_dict()["state"],
+            list(zip(self.rates(), self._initial_rates, strict=False)),
+            self.scaler.state_dict(),
+            RandomState.save(with_python),
+            self.batch,
+        )
+
+    def resume(self, snapshot: Snapshot, draws_anew: bool = False) -> None:
+        """Put a new trainer, perhaps of another variant, where the snapshot was taken."""
+        self.batch = snapshot.batch
+        if draws_anew or self.batch is None:
+            for _ in range(snapshot.step + 1):
+                self.draw()
+        self.checker.steps, self.checker.updates = snapshot.step, snapshot.updates
+        self.checker.recent.extend(Step(*row) for row in snapshot.recent)
+        for group, (rate, initial) in zip(
+            self.optimizer.param_groups, snapshot.rates, strict=False
+        ):
+            if (
+                "lr" in group
+            ):  # where the schedule had got to, in proportion to the variant's own rate
+                own = group.get("initial_lr", group["lr"])
+                group["lr"] = rate if own == initial or not initial else own * rate / initial
+        self.load(snapshot)
+
+    def load(self, snapshot: Snapshot) -> None:
+        """Take on what a step changes."""
+        _load_tensors(self.task, snapshot.tensors, self.device)
+        if snapshot.optimizer == type(self.optimizer).__name__:
+            groups = self.optimizer.state_dict()["param_groups"]  # the variant's own settings
+            self.optimizer.load_state_dict(
+                {"state": snapshot.optimizer_state, "param_groups": groups}
+            )
+        if snapshot.scaler:
+            self.scaler.load_state_dict(snapshot.scaler)
+        snapshot.random.restore()
+        self._take_stock()
 
     def score(self) -> float | None:
         if not hasattr(self.task, "score"):
@@ -106,34 +176,20 @@ class Trainer:
         self.checker.flush()
         self.batches.close()
 
-    def _differentiate(self) -> Onset | None:
-        batch = self.batch if self.device.type == "cpu" else to_device(self.batch, self.device)
-        for weight in self._weights.all.values():
-            weight.grad = None
-        with self._autocast():
-            loss = self.task(batch)
-        if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
-            raise _not_a_loss(self.task, loss)
-        self.scaler.scale(loss).backward()
+    def _check_gradients(self, loss: Tensor) -> Onset | None:
         if self.checker.steps == 0:  # lazy modules have only now made their tensors
             self._take_stock()
         return self.checker.after_backward(
             loss.squeeze() if loss.ndim else loss,
-            gradients_of(self._weights.all),
+            gradients_of(self.weights.all),
             self.registry.buffers(),
             self.scaler.get_scale(),
         )
 
-    def _update(self) -> Onset | None:
-        if self.config.clip_grad_norm is not None:
-            self.scaler.unscale_(self.optimizer)
-            nn.utils.clip_grad_norm_(self._weights.all.values(), self.config.clip_grad_norm)
-        scale = self.scaler.get_scale()
-        self.scaler.step(self.optimizer)
-        self.scaler.update()
-        if self.scaler.get_scale() < scale:  # the scaler skipped this update
+    def _check_update(self) -> Onset | None:
+        if not self.update():
             return None
-        if onset := self.checker.after_update(self._weights.finite):
+        if onset := self.checker.after_update(self.weights.finite):
             return onset
         self.checker.updates += 1
         if self.scheduler:
@@ -146,7 +202,8 @@ class Trainer:
 
     def _take_stock(self) -> None:
         self.registry.refresh()
-        self._weights = self.registry.weights(list(self.task.parameters()))
+        self.weights = self.registry.weights(list(self.task.parameters()))
+        self._state = StateIndex(self.task)
 
     def _suspect(self, error: Exception) -> Onset:
         if isinstance(error, UsageError) or not may_come_from_nan(error):
@@ -154,30 +211,21 @@ class Trainer:
         return self.checker.raised(error)
 
 
-def check_task(task: Any) -> None:
-    """Check a task, or its class, against the protocol."""
-    kind = task if isinstance(task, type) else type(task)
-    if not issubclass(kind, nn.Module):
-        raise UsageError(f"{_where(kind)} must be a torch.nn.Module to serve as a task")
-    for method, argument in [("batches", "generator"), ("forward", "batch")]:
-        if getattr(kind, method, None) in (None, nn.Module.forward):
-            raise UsageError(f"{_where(kind)} needs a method {method}(self, {argument})")
-
-
-def _not_a_loss(task: nn.Module, loss: object) -> UsageError:
-    if not isinstance(loss, Tensor):
-        problem = f"it returned a {type(loss).__name__}"
-    elif loss.numel() != 1:
-        problem = f"its result has shape {list(loss.shape)}. Reduce it, as with .mean()"
-    else:
-        problem = "its result has no gradient. Look for .detach(), .item() or no_grad"
-    return UsageError(f"forward of {_where(type(task))} must return a scalar loss, but {problem}")
-
-
-def _where(kind: type) -> str:
-    with suppress(TypeError, OSError):
-        return f"{kind.__name__} in {inspect.getfile(kind)}"
-    return kind.__name__
+def _load_tensors(task: nn.Module, stored: dict[str, Tensor], device: torch.device) -> None:
+    weights = dict(task.named_parameters())
+    for name in weights.keys() - stored.keys():
+        raise Mismatch(f"it has a parameter {name} that the stored step lacks")
+    for name, tensor in stored.items():
+        path, _, key = name.rpartition(".")
+        if name in weights:
+            if nn.parameter.is_lazy(weights[name]) or weights[name].shape != tensor.shape:
+                raise Mismatch(f"its parameter {name} has another shape than the stored one")
+            weights[name].detach().copy_(tensor)
+            continue
+        try:
+            setattr(task.get_submodule(path), key, tensor.to(device))
+        except AttributeError:
+            raise Mismatch(f"it has no {name}") from None
 
 
 def _reset_process(threads: int, device: torch.device) -> None:

@@ -33,8 +33,7 @@ def pack_outputs(result: RunResult, folder: Path) -> RunResult:
 
     files = folder / artifacts.FOLDER
     if result.diagnosis:
-        records.save(result.diagnosis, files / artifacts.DIAGNOSIS)
-        (files / artifacts.DIAGNOSIS_TEXT).write_text(f"{result.diagnosis}\n", encoding="utf-8")
+        artifacts.save_diagnosis(result.diagnosis, files)
     # The same numbers as the metrics, but a hundred times faster to read back.
     rows = read_rows(folder)
     columns = {"loss": [row.loss for row in rows], "grad_norm": [row.grad_norm for row in rows]}

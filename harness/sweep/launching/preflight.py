@@ -30,7 +30,7 @@ def check_targets(specs: Sequence[RunSpec]) -> None:
 
 
 def _check(spec: RunSpec) -> None:
-    from ...runners.task.trainer import check_task
+    from ...runners.task.protocol import check_task
 
     config = spec.effective
     for section, positional in [("task", 0), ("optimizer", 1), ("scheduler", 1)]:

@@ -1,0 +1,57 @@
+"""What a torch function does beside returning a result."""
+
+import enum
+from collections.abc import Callable
+from functools import lru_cache
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import torch
+
+_AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
+_WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
+_ANNOTATING = {"requires_grad_", "detach_", "register_hook", "retain_grad", "share_memory_"}
+_VIEWING_ATTRIBUTES = {"data", "T", "mT", "H", "mH", "real", "imag"}
+
+
+class Effect(enum.Enum):
+    NONE = enum.auto()
+    IRRELEVANT = enum.auto()  # to a replay, as reading a shape or `.grad` is
+    WRITES = enum.auto()  # the values of its first argument
+    ANNOTATES = enum.auto()  # changes that argument's shape, flags or hooks, but not its values
+    REBINDS = enum.auto()  # `tensor.data = other`
+
+
+class Traits(NamedTuple):
+    effect: Effect
+    may_draw: bool = False  # from a random generator
+    is_uninitialised: bool = False  # its result
+
+
+@lru_cache(maxsize=4096)
+def traits_of(func: Callable[..., Any]) -> Traits:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if name in ("__get__", "__set__"):
+        return Traits(_effect_of_access(name, getattr(func.__self__, "__name__", "")))  # type: ignore[attr-defined]
+    tags = _tags_of(name)
+    # A function written in Python may call anything.
+    may_draw = isinstance(func, FunctionType) or torch.Tag.nondeterministic_seeded in tags
+    if name in _ANNOTATING or torch.Tag.inplace_view in tags:
+        return Traits(Effect.ANNOTATES)
+    if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+        return Traits(Effect.WRITES, may_draw)
+    return Traits(Effect.NONE, may_draw, "empty" in name.split("_"))
+
+
+def _effect_of_access(method: str, attribute: str) -> Effect:
+    if method == "__get__":
+        return Effect.NONE if attribute in _VIEWING_ATTRIBUTES else Effect.IRRELEVANT
+    setters = {"data": Effect.REBINDS, "requires_grad": Effect.ANNOTATES}
+    return setters.get(attribute, Effect.IRRELEVANT)
+
+
+def _tags_of(name: str) -> set[torch.Tag]:
+    """Those of the aten op that has the same name."""
+    packet: Any = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
+    return {tag for overload in overloads for tag in getattr(packet, overload).tags}

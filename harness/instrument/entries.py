@@ -1,0 +1,111 @@
+"""What the recorder keeps of a call. It holds no activation, so a step's memory is as it was."""
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import internals
+from .effects import Traits
+from .leaves import node_of
+from .norms import whole_storage
+from .random_state import RandomState
+from .roles import Stack
+from .state import SavedState
+
+AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+
+
+class Slot:
+    """Stands for a tensor. It is `held` only if the calls that made it may not be at hand."""
+
+    __slots__ = "dtype", "has_graph", "held", "memory", "storage", "tensor"
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = weakref.ref(tensor)
+        self.held: Tensor | None = None
+        self.has_graph = node_of(tensor) is not None
+        self.dtype = tensor.dtype
+        self.storage: weakref.ref[torch.UntypedStorage] | None
+        try:
+            self.storage = weakref.ref(tensor.untyped_storage())
+        except RuntimeError:  # as for a sparse tensor
+            self.storage = None
+        # Views share this. A storage has one plain weak reference, which the slot keeps alive.
+        self.memory = id(self.storage or self)
+
+    def stands_for(self, tensor: Tensor) -> bool:
+        """Not once the tensor has other memory, as after `set_`, which no mode sees."""
+        if self.tensor() is not tensor:
+            return False
+        return self.storage is None or self.storage() is tensor.untyped_storage()
+
+    def whole_storage(self) -> Tensor | None:
+        """All the values in the tensor's memory, which a view or a Parameter may have outlived."""
+        storage = self.storage() if self.storage else None
+        if storage is None or storage.device.type == "meta":
+            return None
+        return whole_storage(storage, self.dtype)
+
+
+@dataclass(slots=True, eq=False)
+class Write:
+    """A change in place. Only memory that no recorded call can make again has a `target`."""
+
+    memory: int
+    target: Tensor | None = None
+    index: Any = ...
+    before: Tensor | None = None  # the old values, unless they were too large to copy
+
+    def values(self) -> Tensor:
+        assert self.target is not None
+        return self.target if self.index is ... else self.target[self.index]
+
+
+class Modes(NamedTuple):
+    grad: bool
+    inference: bool
+    autocast: dict[str, torch.dtype] | None
+
+    @staticmethod
+    def current() -> "Modes":
+        autocast = None
+        if internals.is_any_autocast_enabled():
+            enabled = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+            autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
+        return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+
+@dataclass(slots=True, eq=False)
+class Entry:
+    """One call of a torch function, or one whole call of a module."""
+
+    func: Callable[..., Any]
+    traits: Traits
+    args: tuple[Any, ...]  # with slots for tensors
+    kwargs: dict[str, Any]
+    inputs: list[Slot]
+    modes: Modes
+    stack: Stack
+    step: int
+    before_forward: bool  # nothing in this step had a gradient yet
+    is_fetching: bool  # a DataLoader called it
+    random: RandomState | None = None
+    writes: tuple[Write, ...] = ()
+    results: tuple[Slot | None, ...] = ()  # None for one that was also an argument
+    gave_bad_number: bool = False  # as `.item()` does of a NaN
+    raised: tuple[type, int] | None = None  # the exception's class and id
+    is_backward: bool = False
+    # Of a whole call:
+    callee: Any = None  # the module or function
+    state: SavedState | None = None
+    nodes: range = range(0)  # the numbers of the backward nodes that it made
+    is_repeatable: bool = True
+
+    def own_results(self) -> list[Slot]:
+        """Those that are no view of an argument."""
+        given = [slot.memory for slot in self.inputs]
+        return [slot for slot in self.results if slot and slot.memory not in given]

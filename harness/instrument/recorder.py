@@ -1,0 +1,330 @@
+"""Recording a loop's calls of torch, cheaply enough to do so at every step."""
+
+import cmath
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from threading import get_ident
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+from torch.overrides import TorchFunctionMode
+
+from . import internals
+from .effects import Effect, Traits, traits_of
+from .entries import Entry, Modes, Slot, Write
+from .objects import is_not_standard, tensors_in
+from .random_state import PythonRandomState, RandomState
+from .roles import record_stack
+from .state import SavedState, StateIndex
+from .tape import OnBadValues, Tape
+
+_MOST_CALLEES = 256
+_PLAIN_CALL = Traits(Effect.NONE)
+_NOT_PLAIN = {"out", "inplace", "generator"}  # arguments that give any op an effect
+
+
+@dataclass(slots=True)
+class _Callee:
+    """What has been learned of something that is called whole."""
+
+    target: Any
+    index: StateIndex
+    calls: int = 0
+    draws_in_python: bool = False
+    writes_inputs: bool = False
+
+
+class Recorder:
+    """Keeps each outermost call on its `tape`, on the thread that started it."""
+
+    def __init__(self, on_bad_values: OnBadValues) -> None:
+        self.tape = Tape(on_bad_values)
+        self.is_on = False  # as it also is within a call
+        self.is_replaying = self.is_fetching = False
+        self.step = 0
+        self.open_call: Entry | None = None  # the whole call that is running
+        self._on_bad_values = on_bad_values
+        self._before_forward = True
+        self._mode = _Mode(self)
+        self._callees: dict[int, _Callee] = {}
+        self._thread, self._process = get_ident(), os.getpid()
+        self._inherited: list[Tape] = []
+        self._installed: ExitStack | None = None
+
+    def start(self) -> None:
+        self._installed = ExitStack()
+        self._installed.enter_context(internals.under_other_modes(self._mode))
+        self.is_on = True
+
+    def stop(self) -> None:
+        if self._installed:
+            self._installed.close()
+        self.is_on, self._installed = False, None
+        self.tape.clear()
+        self.forget_callees()
+
+    def forget_callees(self) -> None:
+        self._callees.clear()
+
+    def can_record(self) -> bool:
+        return (
+            self.is_on
+            and not is_compiling()
+            and get_ident() == self._thread
+            and internals.transform_level() is None
+            and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        )
+
+    def pause(self) -> Callable[[], None]:
+        """Stop recording until the result is called.
+
+        The mode goes too, since it costs time, and turns off torch's fused fast paths.
+        """
+        if not self.is_on or get_ident() != self._thread:
+            return _nothing
+        self.is_on = False
+        return self._push_and_resume if internals.pop_function_mode(self._mode) else self._resume
+
+    def unrecorded(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_on or is_compiling():
+            return func(*args, **kwargs)
+        resume = self.pause()
+        try:
+            return func(*args, **kwargs)
+        finally:
+            resume()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        resume, was_replaying, self.is_replaying = self.pause(), self.is_replaying, True
+        try:
+            yield
+        finally:
+            self.is_replaying = was_replaying
+            resume()
+
+    def end_step(self, next_step: int) -> None:
+        self.spoil_open_call()
+        if get_ident() == self._thread:
+            self.leave_inherited_tape()
+            with internals.without_function_modes():
+                self.tape.end_step()
+        self.step, self._before_forward = next_step, True
+
+    def spoil_open_call(self) -> None:
+        """A call that has ended a step or updated weights cannot be made again."""
+        if self.open_call:
+            self.open_call.is_repeatable = False
+
+    def leave_inherited_tape(self) -> None:
+        """A forked process must neither read nor free its parent's CUDA tensors."""
+        if self._process != os.getpid():
+            self._process = os.getpid()
+            self._inherited.append(self.tape)
+            self.tape = Tape(self._on_bad_values)
+
+    def record_op(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        traits = traits_of(func)
+        if traits.effect is Effect.IRRELEVANT or not self.can_record():
+            return func(*args, **kwargs)
+        self.is_on = False
+        try:
+            return self._record_op(func, traits, args, kwargs)
+        finally:
+            self.is_on = True
+
+    def record_unseen_op(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """For a function that no mode sees."""
+        if not self.can_record():
+            return func(*args, **kwargs)
+        return self.unrecorded(self._record_op, func, _PLAIN_CALL, args, kwargs)
+
+    def record_whole(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Record a call as one entry, whatever runs within it."""
+        if not self.can_record():
+            return func(*args, **kwargs)
+        resume = self.pause()
+        try:
+            return self._record_whole(func, args, kwargs)
+        finally:
+            self.open_call = None
+            resume()
+
+    def record_backward(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Entry | None:
+        """The entry whose replay leads up to this backward pass: its own, or a call around it."""
+        if not self.can_record():
+            return self.open_call if get_ident() == self._thread else None
+        with internals.without_function_modes():
+            self.tape.append(entry := self._entry(func, _PLAIN_CALL, args, kwargs))
+        entry.is_backward, entry.random = True, RandomState.save()  # a hook may add noise
+        return entry
+
+    def _record_op(self, func: Callable[..., Any], traits: Traits, args: Any, kwargs: Any) -> Any:
+        entry = None
+        random = RandomState.save() if traits.may_draw else None
+        if traits.effect is not Effect.NONE or (kwargs and _NOT_PLAIN & kwargs.keys()):
+            with internals.without_function_modes():
+                entry = self._entry(func, traits, args, kwargs)
+                self._prepare(entry, args, kwargs)
+        try:
+            returned = func(*args, **kwargs)
+        except Exception as error:
+            with internals.without_function_modes():
+                self.tape.append(entry := entry or self._entry(func, traits, args, kwargs))
+            entry.random, entry.raised, entry.writes = random, (type(error), id(error)), ()
+            raise
+        if isinstance(returned, Tensor):
+            results = [returned]
+        elif isinstance(returned, tuple | list) and returned and isinstance(returned[0], Tensor):
+            results = tensors_in(list(returned))
+        elif entry or _is_bad_number(returned):
+            results = []
+        else:
+            return returned
+        with internals.without_function_modes():
+            self.tape.append(entry := entry or self._entry(func, traits, args, kwargs))
+            entry.random, entry.gave_bad_number = random, not results and _is_bad_number(returned)
+            self._finish(entry, results)
+        return returned
+
+    def _prepare(self, entry: Entry, args: Any, kwargs: dict[str, Any]) -> None:
+        """Keep what an op is about to change."""
+        tape, effect = self.tape, entry.traits.effect
+        first = args[0] if args else next(iter(kwargs.values()), None)
+        if effect is Effect.ANNOTATES:
+            entry.writes = tuple(Write(slot.memory) for slot in entry.inputs[:1])
+        elif effect is Effect.REBINDS:
+            entry.writes = (tape.plan_rebinding(*args),) if isinstance(args[1], Tensor) else ()
+        elif entry.func is Tensor.__setitem__:
+            with suppress(Exception):  # the op itself will say what is wrong with its index
+                entry.writes = (tape.plan_write(*args[:2]),)
+        elif effect is Effect.WRITES or kwargs.get("inplace"):
+            entry.writes = tuple(map(tape.plan_write, tensors_in(first)))
+        else:
+            entry.writes = tuple(map(tape.plan_write, tensors_in(kwargs.get("out"))))
+        if (generator := kwargs.get("generator")) is not None:
+            entry.state = SavedState([], [])
+            entry.state.add(generator, is_not_standard)
+
+    def _record_whole(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        tape = self.tape
+        with internals.without_function_modes():
+            callee = self._callee(func, args)
+            entry = self._entry(func, _PLAIN_CALL, args, kwargs)
+            # Looking is slow, so only ever rarer calls are looked at for what a call may do.
+            is_inspected = callee.calls.bit_count() == 1
+            asks_python = callee.draws_in_python or (
+                is_inspected and not callee.index.is_plain_torch
+            )
+            entry.random, entry.state = RandomState.save(asks_python), callee.index.save()
+            for value in tape.opaque:
+                entry.state.add(value, is_not_standard)
+            entry.callee, entry.is_repeatable = callee.target, entry.state.is_complete
+            given = [t for slot in entry.inputs if (t := slot.tensor()) is not None]
+            versions = [*map(internals.version_of, given)]
+            copies = callee.writes_inputs or callee.calls == 1
+            planned = [*map(tape.plan_write, given)] if copies else None
+        tape.append(entry)
+        self.open_call, first_node = entry, internals.next_node_number()
+        try:
+            returned = func(*args, **kwargs)
+        except Exception as error:
+            entry.raised = type(error), id(error)
+            raise
+        finally:
+            entry.nodes = range(first_node, internals.next_node_number())
+            with internals.without_function_modes():
+                if [*map(internals.version_of, given)] != versions:
+                    callee.writes_inputs = True
+                    self._note_writes(entry, given, versions, planned)
+        if entry.random.python and not callee.draws_in_python:
+            callee.draws_in_python = entry.random.python != PythonRandomState.save()
+        with internals.without_function_modes():
+            self._finish(entry, tensors_in(returned))
+        return returned
+
+    def _note_writes(
+        self, entry: Entry, given: list[Tensor], versions: list[int], planned: list[Write] | None
+    ) -> None:
+        """The call has changed some of its arguments in place."""
+        changed = [i for i, t in enumerate(given) if internals.version_of(t) != versions[i]]
+        entry.writes = tuple(
+            (planned[i] if planned else self.tape.plan_write(given[i])) for i in changed
+        )
+        for write in entry.writes:
+            if write.target is not None and (planned is None or write.before is None):
+                write.before, entry.is_repeatable = None, False
+
+    def _callee(self, func: Callable[..., Any], args: Any) -> _Callee:
+        is_first = args and (isinstance(args[0], nn.Module) or callable(args[0]))
+        target = args[0] if is_first else getattr(func, "__self__", func)
+        callee = self._callees.get(id(target))
+        if callee is None:
+            if len(self._callees) == _MOST_CALLEES:
+                self.forget_callees()
+            callee = self._callees[id(target)] = _Callee(target, StateIndex(target))
+        elif (callee.calls + 1).bit_count() == 1:
+            callee.index = StateIndex(target)
+        callee.calls += 1
+        return callee
+
+    def _entry(self, func: Callable[..., Any], traits: Traits, args: Any, kwargs: Any) -> Entry:
+        tape = self.tape
+        inputs: list[Slot] = []
+        tape.opaque.clear()
+        return Entry(
+            func,
+            traits,
+            tuple([tape.pack(value, inputs) for value in args]),
+            tape.pack(kwargs, inputs) if kwargs else kwargs,
+            inputs,
+            Modes.current(),
+            record_stack(sys._getframe(3)),
+            self.step,
+            self._before_forward,
+            self.is_fetching,
+        )
+
+    def _finish(self, entry: Entry, results: list[Tensor]) -> None:
+        tape = self.tape
+        tape.add_results(entry, results)
+        tape.opaque.clear()
+        if self._before_forward and any(slot and slot.has_graph for slot in entry.results):
+            self._before_forward = False
+        if tape.has_grown:
+            self.leave_inherited_tape()
+            self.tape.trim()
+
+    def _resume(self) -> None:
+        self.is_on = self._installed is not None
+
+    def _push_and_resume(self) -> None:
+        if self._installed:
+            internals.push_function_mode(self._mode)
+            self.is_on = True
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if is_compiling():
+            return func(*args, **(kwargs or {}))
+        return self._recorder.record_op(func, args, kwargs or {})
+
+
+def _is_bad_number(value: Any) -> bool:
+    return isinstance(value, float | complex) and not cmath.isfinite(value)
+
+
+def _nothing() -> None:
+    pass

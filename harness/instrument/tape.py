@@ -1,0 +1,179 @@
+"""The recorded calls of this step and the last, in bounded memory."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from .entries import Entry, Slot, Write
+from .leaves import node_of
+from .norms import is_plain
+from .objects import ATOMS, tensors_in
+from .slicing import dependencies, find_bad_results, find_bad_writes, has_live_graph
+
+_LEAST_BUDGET = 4 * 2**20  # bytes that the tape may hold between two cuts
+_LEAST_LENGTH, _MOST_ENTRIES = 1024, 100_000
+_WHOLE_CALL_LENGTH = 32  # its saved state may hold whatever the module kept of its last call
+
+# Called with entries, those of them that left non-finite values behind, and those values' memory.
+OnBadValues = Callable[[list[Entry], set[Entry], set[int]], None]
+
+
+class Tape:
+    """It is cut after every step, and whenever it has grown, as it does in a validation loop.
+
+    `on_bad_values` is the last chance to trace a non-finite value whose making is about to go.
+    """
+
+    def __init__(self, on_bad_values: OnBadValues) -> None:
+        self.older: list[Entry] = []
+        self.recent: list[Entry] = []
+        self.budget = _LEAST_BUDGET
+        self.opaque: list[Any] = []  # the arguments just packed that are no plain containers
+        self._on_bad_values = on_bad_values
+        self._slots: dict[int, Slot] = {}  # by their tensor's id, since the last cut
+        self._older_slots: dict[int, Slot] = {}
+        self._long_lived: set[int] = set()  # memory that no recent entry can make again
+        self._held_bytes = self._copied_bytes = self._length = 0
+        self._longest = _LEAST_LENGTH
+
+    @property
+    def entries(self) -> list[Entry]:
+        return self.older + self.recent
+
+    def fit_budget_to(self, weight_bytes: int) -> None:
+        """A loop over a large model's gradients must not cut the tape at every tensor."""
+        self.budget = max(_LEAST_BUDGET, weight_bytes // 20)
+
+    def pack(self, value: Any, inputs: list[Slot]) -> Any:
+        """`value` with slots for its tensors, which also join `inputs`.
+
+        Every op comes this way, and torch's pytree would take longer than most ops do.
+        """
+        kind = type(value)
+        if kind in ATOMS:
+            return value
+        if isinstance(value, Tensor):
+            inputs.append(slot := self.slot_of(value))
+            return slot
+        if kind is tuple or kind is list:
+            if kind is list and value and type(value[0]) in ATOMS and type(value[-1]) in ATOMS:
+                self._held_bytes += 32 * len(value)
+                return value.copy()
+            return kind([self.pack(item, inputs) for item in value])
+        if kind is dict:
+            return {key: self.pack(item, inputs) for key, item in value.items()}
+        if isinstance(value, np.ndarray):  # a loader or an environment may fill it again
+            self._held_bytes += value.nbytes
+            return value.copy(order="K") if self._may_copy(value.nbytes) else value
+        if kind is not slice and not callable(value):
+            self.opaque.append(value)
+            inputs += map(self.slot_of, tensors_in(value))
+        return value
+
+    def slot_of(self, tensor: Tensor) -> Slot:
+        key = id(tensor)
+        slot = self._slots.get(key)
+        if slot is not None and slot.stands_for(tensor):
+            return slot
+        slot = self._older_slots.get(key)
+        if slot is None or not slot.stands_for(tensor):
+            slot = Slot(tensor)
+            if slot.storage and not isinstance(tensor, nn.Parameter) and is_plain(tensor):
+                self._held_bytes += tensor.untyped_storage().nbytes()
+        slot.held = tensor
+        self._slots[key] = slot
+        self._long_lived.add(slot.memory)
+        return slot
+
+    def plan_write(self, tensor: Tensor, index: Any = ...) -> Write:
+        """Prepare for a write to `tensor[index]`, by copying what could not be made again."""
+        memory = self.slot_of(tensor).memory
+        if memory not in self._long_lived or not is_plain(tensor):
+            return Write(memory)
+        write = Write(memory, tensor.detach(), index)
+        if self._may_copy((values := write.values()).nbytes):
+            write.before = values.clone()
+        return write
+
+    def plan_rebinding(self, tensor: Tensor, data: Tensor) -> Write:
+        """Prepare for `tensor.data = data`."""
+        self._held_bytes += tensor.nbytes if is_plain(tensor) else 0
+        return Write(self.slot_of(data).memory, tensor, before=tensor.data)
+
+    def append(self, entry: Entry) -> None:
+        self.recent.append(entry)
+        self._length += 1
+        if entry.state:
+            self._length += _WHOLE_CALL_LENGTH
+            self._held_bytes += sum([copy.nbytes for _, copy in entry.state.tensors])
+
+    def add_results(self, entry: Entry, tensors: Iterable[Tensor]) -> None:
+        results: list[Slot | None] = []
+        for tensor in tensors:
+            known = self._slots.get(id(tensor))
+            if known is not None and known.stands_for(tensor):
+                known.has_graph = node_of(tensor) is not None
+                results.append(None)
+            else:
+                slot = self._slots[id(tensor)] = Slot(tensor)
+                results.append(slot)
+        entry.results = tuple(results)
+
+    @property
+    def has_grown(self) -> bool:
+        return self._held_bytes > self.budget or self._length > self._longest
+
+    def end_step(self) -> None:
+        self._report(find_bad_results(self.older), find_bad_writes(self.recent))
+        self._cut(self.recent)
+        self._copied_bytes, self._longest = 0, _LEAST_LENGTH
+
+    def trim(self) -> None:
+        """Keep only what may still matter: a live graph, and the making of recent bad values."""
+        settled = [entry for entry in self.older if not has_live_graph(entry)]
+        self._report(find_bad_results(settled), find_bad_writes(self.recent))
+        bad = find_bad_results(entry for entry in self.recent if not has_live_graph(entry))
+        wanted = {*bad.values(), *[entry for entry in self.recent if entry.gave_bad_number][-1:]}
+        kept = dependencies(self.entries, lambda e: e in wanted or has_live_graph(e), {*bad})
+        kept = kept[-_MOST_ENTRIES:]
+        made = {slot for entry in kept for slot in entry.results if slot}
+        used = {slot for entry in kept for slot in entry.inputs}
+        for slot in self._slots.values():
+            slot.held = slot.held if slot in used else None
+        for slot in used - made:
+            slot.held = slot.tensor()
+        self._cut(kept)
+        for slot in made | used:
+            if (tensor := slot.tensor()) is not None:
+                self._older_slots.setdefault(id(tensor), slot)
+        # The longer a graph, the rarer the walks over it.
+        self._longest = max(
+            _LEAST_LENGTH, sum(1 + bool(e.state) * _WHOLE_CALL_LENGTH for e in kept)
+        )
+
+    def flush(self) -> None:
+        """Report every bad value that is still in use, and forget all calls."""
+        self._report(find_bad_results(self.entries), find_bad_writes(self.recent))
+        self.clear()
+
+    def clear(self) -> None:
+        self._slots = {}
+        self._cut([])
+        self._copied_bytes = 0
+
+    def _report(self, bad_results: dict[int, Entry], bad_writes: set[Entry]) -> None:
+        if bad_results or bad_writes:
+            self._on_bad_values(self.entries, {*bad_results.values(), *bad_writes}, {*bad_results})
+
+    def _cut(self, kept: list[Entry]) -> None:
+        self.older, self.recent = kept, []
+        self._older_slots, self._slots, self._long_lived = self._slots, {}, set()
+        self._held_bytes = self._length = 0
+
+    def _may_copy(self, size: int) -> bool:
+        if self._copied_bytes + size > self.budget:
+            return False
+        self._copied_bytes += size
+        return True

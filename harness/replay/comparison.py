@@ -1,0 +1,53 @@
+"""Whether a replay's values are the live run's."""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ..instrument.norms import pieces
+
+_REGIONS = 8
+# The tracer makes torch choose other kernels here and there, and a GPU's sums vary from run to run.
+_TOLERANCE = 0.05
+
+
+class Agreement(enum.IntEnum):
+    """From best to worst."""
+
+    SAME = 0
+    SAME_BAD_VALUES = 1  # in the same places, while the finite ones differ
+    BOTH_BAD = 2  # or both finite
+    DIFFERENT = 3
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Enough of a tensor to compare it, once its memory has gone to the replay."""
+
+    shape: tuple[int, ...]
+    counts: tuple[int, ...]  # of NaNs and of infinities, in each region
+    size: float  # the mean magnitude of the finite values
+
+
+def summarize(tensor: Tensor) -> Summary:
+    counts: list[Tensor] = []
+    size = 0.0
+    for piece in pieces(tensor):
+        for mask in (piece.isnan(), piece.isinf()):
+            counts += map(torch.count_nonzero, mask.tensor_split(_REGIONS))
+        finite = piece.abs().float().nan_to_num(0, 0, 0)
+        size += finite.div_(tensor.numel()).sum().item()
+    return Summary(tuple(tensor.shape), tuple(torch.stack(counts).tolist()), size)
+
+
+def compare(live: Summary, replayed: Summary) -> Agreement:
+    if live.shape != replayed.shape or any(live.counts) != any(replayed.counts):
+        return Agreement.DIFFERENT
+    moved = sum(abs(a - b) for a, b in zip(live.counts, replayed.counts, strict=False))
+    if moved > _TOLERANCE * sum(live.counts):
+        return Agreement.BOTH_BAD
+    is_close = math.isclose(live.size, replayed.size, rel_tol=_TOLERANCE, abs_tol=1e-6)
+    return Agreement.SAME if is_close else Agreement.SAME_BAD_VALUES

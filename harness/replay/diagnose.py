@@ -1,0 +1,172 @@
+"""From a failure, and a step that can be replayed, to its diagnosis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..core.diagnosis import Diagnosis, Origin
+from ..core.errors import describe
+from ..instrument import internals
+from ..instrument.checks import Onset, StepChecker, Subject
+from ..instrument.norms import is_finite
+from ..instrument.registry import ModuleRegistry
+from ..tracing.attribution import Suspect, is_diverging, suspects, untraced
+from ..tracing.births import Birth, Cause
+from ..tracing.culprits import culprits_of
+from ..tracing.tracer import Tracer
+from .comparison import Agreement, Summary, compare, summarize
+from .experiments import Trial, choose_origin
+from .step import NotRepeatable, Replay, ReplayableStep
+
+_MOST_COMPARED = 8
+_OTHER_VALUES = (
+    "The replay failed in the same places as the run, but its finite values differ. The step may "
+    "depend on something that cannot be put back, such as the clock."
+)
+_UNSEEN = (
+    "The bad values were not made by a traced torch op. They may have been written through NumPy, "
+    "by an extension or in another thread."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    diagnosis: Diagnosis
+    birth: Birth | None = None  # at the origin
+    batch: object = None
+
+
+@dataclass(frozen=True)
+class _Observation:
+    """What one replay showed. It holds none of that replay's tensors."""
+
+    suspects: list[Suspect]
+    hidden: list[Origin]
+    notes: list[str]
+    batch: object
+
+
+class _NotNonFinite(Exception):
+    """No non-finite value is behind the exception."""
+
+
+def diagnose(
+    step: ReplayableStep, onset: Onset, checker: StepChecker, registry: ModuleRegistry
+) -> Finding | None:
+    """Replay the step that failed with `onset`, and name the origin if the failure comes again.
+
+    Returns None for an exception that no non-finite value caused.
+    """
+    with internals.unobserved():
+        live = [summarize(tensor) for tensor in onset.tensors[:_MOST_COMPARED]]
+
+    def observe(focus: Origin | None = None) -> _Observation:
+        tracer = Tracer(registry, focus=focus)
+        with step.replay(tracer) as replay, internals.unobserved():
+            return _observe(replay, tracer, onset, live, checker)
+
+    def experiment(heal: Sequence[Origin]) -> Trial:
+        tracer = Tracer(registry, heal)
+        try:
+            with step.replay(tracer) as replay, internals.unobserved():
+                return _judge(replay, tracer, onset) if tracer.healed else Trial.UNKNOWN
+        except Exception:  # values that the step never had can upset anything in it
+            return Trial.UNKNOWN
+
+    watched = untraced(onset, checker)
+    try:
+        seen = observe()
+        if not seen.suspects:
+            return Finding(watched.noting(_UNSEEN), batch=seen.batch)
+        chosen = choose_origin([s.diagnosis for s in seen.suspects], experiment, seen.hidden)
+        # State that could not be put back shows in a second replay, which it changes again.
+        again = observe(focus=chosen.origin).suspects
+        if _origins(again) != _origins(seen.suspects):
+            raise NotRepeatable("two replays of it fail in different ways")
+    except _NotNonFinite:
+        return None
+    except Exception as error:  # the failure is a result, even if it cannot be traced
+        if onset.error and not culprits_of(onset.error, Tracer(registry)):
+            return None
+        why = str(error) if isinstance(error, NotRepeatable) else f"it raised {describe(error)}"
+        return Finding(
+            watched.noting(f"A replay of the step did not reproduce the failure, since {why}.")
+        )
+    birth = next(s.birth for s in again if s.diagnosis.origin == chosen.origin)
+    return Finding(chosen.noting(*seen.notes), birth, seen.batch)
+
+
+def diagnose_traced(onset: Onset, checker: StepChecker, tracer: Tracer) -> Finding | None:
+    """The same for a step that was traced as it ran, and that allows no experiment."""
+    with internals.unobserved():
+        tensors = culprits_of(onset.error, tracer) if onset.error else onset.tensors
+    if not tensors:
+        return None
+    if not (found := suspects(tensors, onset, checker, tracer)):
+        return Finding(untraced(onset, checker).noting(_UNSEEN))
+    chosen = choose_origin([suspect.diagnosis for suspect in found], lambda _: Trial.UNKNOWN)
+    return Finding(chosen, found[0].birth)
+
+
+def _observe(
+    replay: Replay, tracer: Tracer, onset: Onset, live: list[Summary], checker: StepChecker
+) -> _Observation:
+    culprits = _culprits(replay, tracer, onset)
+    if onset.error and not culprits:
+        raise _NotNonFinite
+    excuse = "".join(f". {caveat.rstrip('.')}" for caveat in replay.caveats)
+    if not onset.error and all(map(is_finite, culprits)):
+        raise NotRepeatable(f"it stayed finite{excuse}")
+    agreements = [compare(then, summarize(now)) for then, now in zip(live, culprits, strict=False)]
+    agreement = max([replay.agreement, *agreements])
+    is_complete = onset.error or len(culprits) == len(onset.tensors)
+    if not is_complete or agreement > (
+        Agreement.BOTH_BAD if replay.caveats else Agreement.SAME_BAD_VALUES
+    ):
+        raise NotRepeatable(f"its bad values are not those of the run{excuse}")
+
+    # A value that nothing saw made cannot be cleared by experiment, so in doubt it comes first.
+    found = sorted(
+        suspects(culprits, onset, checker, tracer), key=lambda s: not s.birth.is_first_use
+    )
+    hidden = []
+    if onset.scale <= 1 and not is_diverging(checker.recent):  # else overflows are everywhere
+        calls = {suspect.birth.moment.site.call for suspect in found}
+        for other in suspects(_checked(replay), onset, checker, tracer):
+            is_new = (
+                other.birth.cause is Cause.COMPUTED and other.birth.moment.site.call not in calls
+            )
+            hidden += [other.diagnosis.origin] if is_new and other.diagnosis.origin else []
+    notes = replay.caveats or [_OTHER_VALUES] * (agreement is not Agreement.SAME)
+    return _Observation(found, hidden, notes, replay.batch)
+
+
+def _judge(replay: Replay, tracer: Tracer, onset: Onset) -> Trial:
+    if onset.error:
+        return Trial.FAILS if _culprits(replay, tracer, onset) else Trial.GETS_FURTHER
+    if not all(map(is_finite, _checked(replay))):
+        return Trial.FAILS
+    if not _culprits(replay, tracer, onset):
+        return Trial.UNKNOWN
+    return Trial.FINITE if replay.is_whole else Trial.GETS_FURTHER
+
+
+def _culprits(replay: Replay, tracer: Tracer, onset: Onset) -> list[Tensor]:
+    """The replay's counterparts of the tensors that went bad."""
+    if onset.error:
+        return (replay.error and culprits_of(replay.error, tracer)) or culprits_of(
+            onset.error, tracer
+        )
+    if onset.subject in (Subject.LOSS, Subject.WITHHELD_LOSS):
+        return list(replay.losses)
+    named = replay.named[onset.subject]
+    return [named[name] for name in onset.symptom.names if name in named]
+
+
+def _checked(replay: Replay) -> list[Tensor]:
+    return [*replay.losses, *(t for named in replay.named.values() for t in named.values())]
+
+
+def _origins(found: Sequence[Suspect]) -> list[Origin | None]:
+    return [suspect.diagnosis.origin for suspect in found]

@@ -1,0 +1,39 @@
+"""What `diagnose` needs of a step."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from ..instrument.checks import Subject
+from ..instrument.registry import Named
+from ..tracing.tracer import Tracer
+from .comparison import Agreement
+
+
+class NotRepeatable(Exception):
+    """The step cannot be run again. The message says why, and follows "since"."""
+
+
+@dataclass
+class Replay:
+    """How a step ended when it was run again."""
+
+    losses: Sequence[Tensor] = ()
+    named: dict[Subject, Named] = field(default_factory=dict)  # all else that the checks look at
+    error: BaseException | None = None
+    is_whole: bool = False  # it ran through its backward pass, or its update
+    agreement: Agreement = Agreement.SAME  # of the values on the way, with the live ones
+    caveats: list[str] = field(default_factory=list)  # why its values may rightly differ
+    batch: object = None
+
+
+class ReplayableStep(Protocol):
+    def replay(self, tracer: Tracer) -> AbstractContextManager[Replay]:
+        """Run the step under `tracer`. Its results last until the block ends.
+
+        Raises:
+            NotRepeatable
+        """

@@ -1,0 +1,49 @@
+"""Repeating an optimizer's update, of which nothing was kept."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..instrument import internals
+from ..instrument.norms import can_be_bad, is_finite
+from ..instrument.objects import tensors_in
+from ..instrument.roles import Role, declare_role
+from ..instrument.state import SavedState
+from ..tracing.lineage import Marks
+from .rollback import Rollback
+
+declare_role(__file__, Role.REPLAY)
+
+APPROXIMATE = (
+    "The state before the update is gone, so the replay began from the state after it, with 1 for "
+    "each bad value. The operands shown are approximate."
+)
+
+
+def optimizer_state(optimizer: Optimizer) -> SavedState:
+    """All of it but for the values of its tensors."""
+    dicts = [vars(optimizer), *optimizer.param_groups, *optimizer.state.values()]
+    return SavedState(dicts, [*map(dict.copy, dicts)])
+
+
+def repeat_update(optimizer: Optimizer, marks: Marks, rollback: Rollback | None = None) -> None:
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    state = [tensor for held in optimizer.state.values() for tensor in tensors_in(held)]
+    make_finite([*weights, *state], marks, rollback)
+    optimizer.step()
+
+
+def make_finite(tensors: Iterable[Tensor], marks: Marks, rollback: Rollback | None) -> bool:
+    """Stand in for old values that are lost, with 1, at which no op is singular.
+
+    Bad values whose origin is known stay. Return whether there were others.
+    """
+    with internals.unobserved(), torch.inference_mode():
+        bad = [t for t in tensors if can_be_bad(t) and not marks.of(t) and not is_finite(t)]
+        for tensor in bad:
+            if rollback:
+                rollback.save(tensor)
+            tensor.nan_to_num_(1.0, 1.0, 1.0)
+    return bool(bad)

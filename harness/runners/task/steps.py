@@ -1,0 +1,97 @@
+"""A task's failing step, in the form that `diagnose` takes. It needs no tape, being our own."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ...instrument.checks import Onset, Subject
+from ...instrument.leaves import gradients_of
+from ...instrument.norms import is_plain
+from ...instrument.objects import tensors_in
+from ...instrument.roles import Role, declare_role
+from ...replay.rollback import Rollback
+from ...replay.step import NotRepeatable, Replay
+from ...replay.updates import APPROXIMATE, make_finite, repeat_update
+from ...tracing.lineage import LastingMarks
+from ...tracing.tracer import Tracer
+from . import snapshots
+from .trainer import Trainer
+
+declare_role(__file__, Role.REPLAY)
+
+
+@dataclass(frozen=True)
+class TaskStep:
+    """The step at which `trainer` has just failed. Replaying it uses the trainer up."""
+
+    trainer: Trainer
+    onset: Onset
+    snapshot: Path | None = None  # of the state before it
+    known: LastingMarks = field(default_factory=LastingMarks)
+    keeps_batch: bool = False  # which is not the snapshot's
+
+    @contextmanager
+    def replay(self, tracer: Tracer) -> Iterator[Replay]:
+        trainer, replay = self.trainer, Replay()
+        is_update = self.onset.subject is Subject.PARAMETER
+        tracer.begin_step(self.onset.step)
+        tracer.begin_forward()
+        if is_update and self.snapshot is None:
+            with tracer.tracing():
+                repeat_update(trainer.optimizer, tracer.marks)
+            yield Replay(
+                [],
+                {Subject.PARAMETER: trainer.weights.finite},
+                is_whole=True,
+                caveats=[APPROXIMATE],
+            )
+            return
+
+        self._rewind()
+        tracer.marks, rollback = self.known.still_true(), Rollback()
+        make_finite(
+            trainer.registry.buffers().values(), tracer.marks, None
+        )  # those too large to keep
+        replay.batch = snapshots.storable(trainer.batch)
+        with ExitStack() as stack:
+            if self.snapshot is None:
+                stack.enter_context(rollback.undoing())
+            with tracer.tracing():
+                self._run(replay, with_update=is_update)
+            if any(map(rollback.has_written, filter(is_plain, tensors_in(trainer.batch)))):
+                raise NotRepeatable("it changes its batch in place")
+            yield replay
+
+    def _run(self, replay: Replay, with_update: bool) -> None:
+        trainer = self.trainer
+        try:
+            replay.losses = [trainer.differentiate()]
+        except Exception as error:
+            if type(error) is not type(self.onset.error):
+                raise
+            replay.error = error
+            return
+        replay.is_whole = True
+        replay.named[Subject.BUFFER] = trainer.registry.buffers()
+        replay.named[Subject.GRADIENT] = gradients_of(trainer.weights.all)
+        if with_update:
+            trainer.update()
+            replay.named[Subject.PARAMETER] = trainer.weights.finite
+
+    def _rewind(self) -> None:
+        trainer = self.trainer
+        for gradient in gradients_of(trainer.weights.all).values():
+            if is_plain(gradient):
+                gradient.data = gradient.new_empty(0)  # the onset would keep its memory in use
+        trainer.task.zero_grad()
+        trainer.rewind()
+        if self.snapshot is None:
+            return
+        trainer.optimizer.state.clear()
+        trainer.load(snapshot := snapshots.load(self.snapshot))
+        # In place, since the marks of bad data are on these very tensors.
+        before = [] if self.keeps_batch else tensors_in(snapshot.batch)
+        for live, stored in zip(tensors_in(trainer.batch), before, strict=False):
+            if is_plain(live) and live.shape == stored.shape and 0 not in live.stride():
+                live.data.copy_(stored)

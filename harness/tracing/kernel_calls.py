@@ -1,0 +1,51 @@
+"""One low-level call with its operands, kept so that it can be shown on its own."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..instrument import internals
+from ..instrument.norms import is_plain
+
+_MOST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class KernelCall:
+    name: str  # below `torch.ops`, as in aten.div.Tensor
+    args: dict[str, Any]  # by their names, in order
+    kwargs: dict[str, Any]
+    output: str | int | None = None  # the argument or the result that is bad, if not the only one
+    differentiated: tuple[str, ...] = ()  # the arguments whose gradient is bad, not the result
+
+    def tensors(self) -> list[Tensor]:
+        leaves = internals.tree_leaves((self.args, self.kwargs))
+        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+    def mapped(self, change: Any) -> "KernelCall":
+        def on_tensor(leaf: Any) -> Any:
+            return change(leaf) if isinstance(leaf, Tensor) else leaf
+
+        args, kwargs = internals.tree_map(on_tensor, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def at_element(self, shape: torch.Size, index: tuple[int, ...]) -> "KernelCall":
+        """A pointwise call, cut to the operands of one element of its result."""
+        if not all(lines_up(tensor.shape, shape) for tensor in self.tensors()):
+            return self
+        # A tensor without dimensions stays so, since torch gives its dtype less weight.
+        return self.mapped(lambda t: t.expand(shape)[index][None] if t.ndim else t)
+
+    def copied(self) -> "KernelCall | None":
+        """With operands of its own, unless they are too large to keep."""
+        tensors = self.tensors()
+        if not all(map(is_plain, tensors)) or sum(t.nbytes for t in tensors) > _MOST_BYTES:
+            return None
+        return self.mapped(lambda t: t.detach().clone())
+
+
+def lines_up(operand: torch.Size, result: torch.Size) -> bool:
+    sizes = zip(reversed(operand), reversed(result), strict=False)
+    return len(operand) <= len(result) and all(size in (1, full) for size, full in sizes)
