@@ -108,6 +108,7 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, big end first": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "short exponent": lambda text: text.replace("1.0e-2", "1e-2").encode(),
     "document marks": lambda text: f"---\n{text}\n...\n".encode(),
     "quoted number": lambda text: text.replace("steps: 30", 'steps: "30"').encode(),
@@ -133,6 +134,8 @@ def test_yaml_as_people_save_it(folder, save):
         ("steps: 30", "steps: lots", "lots"),
         ("steps: 30", "steps: ${nothing}", "nothing"),
         ("steps: 30", "steps: 30 # caf\udce9", "line 3, is not UTF-8"),
+        ("steps: 30", "steps: 30\n\x1a", "control character U+001A"),
+        ("steps: 30", "steps: !!int lots", "lots"),
         ("steps: 30", "steps: 30\n#" + "x" * 2**20, "1 MiB"),
         ("safe: {task:", "safe: {tusk:", "variant safe: unknown key 'tusk'"),
         ("_target_: toy.Toy", "target: toy.Toy", "task needs a _target_"),
@@ -152,3 +155,15 @@ def test_a_name_that_clashes_with_a_built_in_one(folder, cli):
     cli("scenario=nber_loss").refused("scenario/nber_loss.yaml", "built-in")
     assert "cannot be used" in cli.ok("list").out
     assert specs("scenario=toy")
+
+
+def test_merged_args_and_variant_names_stay_as_typed(folder):
+    Path("scenario/mine.yaml").write_text(
+        "script: toy.py\n"
+        "variants:\n"
+        "  <<: {off: &a {args: [1e-3, no, 007, 0100, 1:30]}, on: {<<: *a, threads: 2}}\n"
+        "  again: {<<: [{min_score: 1}, *a]}\n"
+    )
+    assert {spec.variant: spec.effective.args for spec in specs("scenario=mine")} == {
+        name: ["1e-3", "no", "007", "0100", "1:30"] for name in ("off", "on", "again")
+    }

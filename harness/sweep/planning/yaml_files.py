@@ -1,12 +1,11 @@
 """Reading scenario files as people save them."""
 
-import codecs
 from pathlib import Path
 from typing import Any
 
 import yaml
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf._utils import get_yaml_loader
 
 from ...core.errors import UsageError, unknown
 from ...core.scenario import Config
@@ -22,15 +21,9 @@ _HINTS = {
 
 
 def read_scenario(file: Path) -> Config:
-    text = _text(file)
-    try:
-        verbatim = yaml.load(text, yaml.BaseLoader)  # every scalar as a string
-        if not isinstance(verbatim, dict):
-            raise UsageError(f"{file} must hold keys such as task, optimizer, steps and variants.")
-        config: Any = OmegaConf.to_container(OmegaConf.create(text))
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        raise UsageError(f"{file} is not valid YAML: {_reason(error, text)}") from error
-
+    if file.stat().st_size > MAX_BYTES:
+        raise UsageError(f"{file} is over the limit of 1 MiB for a scenario file.")
+    config, verbatim = _parse(file.read_bytes(), file)
     _check_keys(config, {*DEFAULTS, "defaults"}, file, "")
     _keep_args_as_typed(config, verbatim, file)
     if "variants" in config:
@@ -38,6 +31,24 @@ def read_scenario(file: Path) -> Config:
     if config.get("description", "") is None:
         del config["description"]
     return dict(config)
+
+
+def _parse(content: bytes, file: Path) -> tuple[Any, Any]:
+    """The document as OmegaConf reads it, and again with every scalar as the text typed."""
+    try:
+        loader = get_yaml_loader()(content)
+        root = loader.get_single_node()
+        if not isinstance(root, yaml.MappingNode):
+            raise UsageError(f"{file} must hold keys such as task, optimizer, steps and variants.")
+        # This also merges each `<<` into its mapping's node, so the second reading sees it too.
+        config = OmegaConf.to_container(OmegaConf.create(loader.construct_document(root)))
+        return config, yaml.constructor.BaseConstructor().construct_document(root)
+    except UsageError:
+        raise
+    except yaml.reader.ReaderError as error:
+        raise UsageError(f"{file}{_not_text(error, content)}") from error
+    except Exception as error:  # a tag that misfits its value raises built-in kinds
+        raise UsageError(f"{file} is not valid YAML: {_reason(error)}") from error
 
 
 def _variants(parsed: Any, verbatim: Any, file: Path) -> Config:
@@ -71,23 +82,20 @@ def _keep_args_as_typed(config: Config, verbatim: Any, file: Path) -> None:
     config["args"] = args
 
 
-def _text(file: Path) -> str:
-    if file.stat().st_size > MAX_BYTES:
-        raise UsageError(f"{file} is over the limit of 1 MiB for a scenario file.")
-    content = file.read_bytes()
-    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = content.decode("utf-16" if is_wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file}, line {line}, is not UTF-8. Save the file as UTF-8.") from error
-    return text.rstrip("\x1a")
+def _not_text(error: yaml.reader.ReaderError, content: bytes) -> str:
+    if error.encoding == "unicode":
+        return (
+            f" holds the control character U+{error.character:04X}, at position {error.position}. "
+            "Remove it, and save the file as UTF-8."
+        )
+    line = content.count(b"\n", 0, error.position) + 1
+    return f", line {line}, is not {error.encoding.upper()}. Save the file as UTF-8."
 
 
-def _reason(error: Exception, text: str) -> str:
+def _reason(error: Exception) -> str:
     mark = getattr(error, "problem_mark", None)
     if mark is None:
-        return str(error).splitlines()[0]
-    near = "".join(text.splitlines()[: mark.line + 1])  # the parser may stumble lines later
+        return str(error).partition("\n")[0]
+    near = "".join(mark.buffer.splitlines()[: mark.line + 1])  # the parser may stumble lines later
     hint = "".join(cure for sign, cure in _HINTS.items() if sign in near)
     return f"line {mark.line + 1}: {getattr(error, 'problem', '')}.{hint}"
