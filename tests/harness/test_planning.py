@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from harness.core.errors import UsageError
 from harness.core.scenario import Scenario, apply_variant
 from harness.sweep.planning.overrides import parse_seeds
+from harness.sweep.planning.yaml_files import read_scenario
 from tests.support import planned
 
 TOY = Path("scenario/toy.yaml")
@@ -167,3 +168,19 @@ def test_merged_args_and_variant_names_stay_as_typed(folder):
     assert {spec.variant: spec.effective.args for spec in specs("scenario=mine")} == {
         name: ["1e-3", "no", "007", "0100", "1:30"] for name in ("off", "on", "again")
     }
+
+
+def nested_aliases(level, depth):
+    lines = [f"  a{n + 1}: &a{n + 1} {level.replace('*', f'*a{n}')}\n" for n in range(depth)]
+    return "task:\n  a0: &a0 {x: 1}\n" + "".join(lines)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [nested_aliases("[*, *]", 14), nested_aliases("{<<: [*, *]}", 16), "task: &a {x: *a}"],
+    ids=["lists", "merges", "a cycle"],
+)
+def test_aliases_that_expand_hugely_are_refused(folder, text):
+    TOY.write_text(text)
+    with pytest.raises(UsageError, match=r"toy\.yaml.* alias"):
+        read_scenario(TOY)

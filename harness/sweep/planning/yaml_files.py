@@ -1,5 +1,7 @@
 """Reading scenario files as people save them."""
 
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from ...core.scenario import Config
 from .schema import DEFAULTS
 
 MAX_BYTES = 2**20
+MAX_REPEATED = 50_000  # keys and values that aliases may add to those written out
 
 _HINTS = {
     "\t": " Indent with spaces, not tabs.",
@@ -40,15 +43,39 @@ def _parse(content: bytes, file: Path) -> tuple[Any, Any]:
         root = loader.get_single_node()
         if not isinstance(root, yaml.MappingNode):
             raise UsageError(f"{file} must hold keys such as task, optimizer, steps and variants.")
+        _check_aliases(root, file)
         # This also merges each `<<` into its mapping's node, so the second reading sees it too.
         config = OmegaConf.to_container(OmegaConf.create(loader.construct_document(root)))
         return config, yaml.constructor.BaseConstructor().construct_document(root)
     except UsageError:
         raise
+    except RecursionError:
+        raise UsageError(f"{file} is nested too deeply, or an alias holds itself.") from None
     except yaml.reader.ReaderError as error:
         raise UsageError(f"{file}{_not_text(error, content)}") from error
     except Exception as error:  # a tag that misfits its value raises built-in kinds
         raise UsageError(f"{file} is not valid YAML: {_reason(error)}") from error
+
+
+def _check_aliases(root: yaml.Node, file: Path) -> None:
+    """Nodes share what an alias repeats, but OmegaConf would copy it each time."""
+    written = 0
+
+    @cache
+    def expanded(node: yaml.Node) -> int:
+        nonlocal written
+        if isinstance(node, yaml.ScalarNode):
+            size = 1 + len(node.value) // 100  # a long text counts as several
+            written += size
+            return size
+        written += 1
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        return 1 + sum([expanded(child) for child in children])
+
+    if expanded(root) - written > MAX_REPEATED:
+        raise UsageError(
+            f"{file}: its aliases repeat over {MAX_REPEATED:,} values. Nest fewer of them."
+        )
 
 
 def _variants(parsed: Any, verbatim: Any, file: Path) -> Config:
