@@ -184,3 +184,27 @@ def test_aliases_that_expand_hugely_are_refused(folder, text):
     TOY.write_text(text)
     with pytest.raises(UsageError, match=r"toy\.yaml.* alias"):
         read_scenario(TOY)
+
+
+def test_a_bad_file_hinders_no_other_scenario(folder, cli):
+    Path("scenario/tagged.yaml").write_text("steps: !!bool maybe")
+    Path("scenario/folder.yaml").mkdir()
+    Path("scenario/link.yaml").symlink_to("gone.yaml")
+    assert specs("scenario=toy")
+    listed = cli.ok("list").out
+    assert listed.count("cannot be used") == 3
+    assert "toy" in listed
+
+
+def test_only_the_chosen_file_and_its_bases_are_read(folder, monkeypatch):
+    Path("scenario/longer.yml").write_text("defaults: [toy.yaml, _self_]\nsteps: 40")
+    Path("scenario/longest.yaml").write_text("defaults: [longer, _self_]\nthreads: 2")
+    Path("scenario/other.yaml").write_text("steps: 1")
+    read = set()
+    monkeypatch.setattr(
+        "harness.sweep.planning.composing.read_scenario",
+        lambda file: read.add(file.stem) or read_scenario(file),
+    )
+    config = specs("scenario=longest")[0].effective
+    assert (config.task["_target_"], config.steps, config.threads) == ("toy.Toy", 40, 2)
+    assert read == {"longest", "longer", "toy"}

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +16,26 @@ from omegaconf.errors import OmegaConfBaseException
 from ...core.errors import UsageError, unknown
 from ...core.scenario import Config, Scenario, apply_variant
 from . import schema
-from .catalog import BUILT_IN, Catalog
+from .catalog import BUILT_IN, NAME, Catalog
 from .yaml_files import read_scenario
 
 _EXTRAS = {"slurm": "slurm", "submitit": "slurm", "ray": "ray"}
 _ONLY_VARIANT = "default"
+_catalog: ContextVar[Catalog] = ContextVar("catalog")  # of the session, which is global in Hydra
 
 
 @contextmanager
 def hydra_session(catalog: Catalog) -> Iterator[None]:
     """Start Hydra, with the user's scenario files beside the built-in ones."""
-    store = ConfigStore.instance()
-    store.store(name="_schema", node=schema.Sweep)
-    for name, files in catalog.files.items():
-        if files[0].parent != BUILT_IN:
-            with suppress(UsageError, OSError):  # a broken file matters only if it is chosen
-                store.store(group="scenario", name=name, node=read_scenario(files[0]))
+    ConfigStore.instance().store(name="_schema", node=schema.Sweep)
+    _catalog.set(catalog)
     with hydra.initialize_config_module("harness.conf", version_base="1.3"):
         yield
 
 
 def compose(file: Path, overrides: Sequence[str]) -> DictConfig:
     """The whole configuration, for overrides that name the scenario in `file`."""
-    read_scenario(file)
+    _register(file, _catalog.get())
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
@@ -62,6 +60,19 @@ def resolve(config: DictConfig, file: Path, seed: int) -> Config:
         for problem in schema.scenario_problems(apply_variant(scenario, variant)):
             raise UsageError(f"{file}: {problem}.")
     return dict(scenario)
+
+
+def _register(chosen: Path, catalog: Catalog) -> None:
+    """Give Hydra a user's file and those that it extends. No other is read, so none can hinder."""
+    files = [chosen]
+    for file in files:
+        if file.parent == BUILT_IN:
+            continue
+        config = read_scenario(file)
+        ConfigStore.instance().store(group="scenario", name=file.stem, node=config)
+        for word in NAME.findall(str(config.get("defaults", ""))):
+            bases = catalog.files.get(word.removesuffix(".yaml"), [])
+            files += [base for base in bases[:1] if base not in files]
 
 
 def _typed(changes: Config) -> Config:

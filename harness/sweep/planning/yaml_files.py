@@ -24,9 +24,7 @@ _HINTS = {
 
 
 def read_scenario(file: Path) -> Config:
-    if file.stat().st_size > MAX_BYTES:
-        raise UsageError(f"{file} is over the limit of 1 MiB for a scenario file.")
-    config, verbatim = _parse(file.read_bytes(), file)
+    config, verbatim = _parse(_content(file), file)
     _check_keys(config, {*DEFAULTS, "defaults"}, file, "")
     _keep_args_as_typed(config, verbatim, file)
     if "variants" in config:
@@ -34,6 +32,17 @@ def read_scenario(file: Path) -> Config:
     if config.get("description", "") is None:
         del config["description"]
     return dict(config)
+
+
+def _content(file: Path) -> bytes:
+    try:
+        if not file.is_file():
+            raise UsageError(f"{file} is no file, or a link to none. Rename or remove it.")
+        if file.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{file} is over the limit of 1 MiB for a scenario file.")
+        return file.read_bytes()
+    except OSError as error:
+        raise UsageError(f"{file} cannot be read: {error.strerror}.") from error
 
 
 def _parse(content: bytes, file: Path) -> tuple[Any, Any]:
