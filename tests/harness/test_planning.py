@@ -112,6 +112,7 @@ SAVED = {
     "utf-16, big end first": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "short exponent": lambda text: text.replace("1.0e-2", "1e-2").encode(),
     "document marks": lambda text: f"---\n{text}\n...\n".encode(),
+    "count with an exponent": lambda text: text.replace("steps: 30", "steps: 3e1").encode(),
     "quoted number": lambda text: text.replace("steps: 30", 'steps: "30"').encode(),
 }
 
@@ -137,6 +138,16 @@ def test_yaml_as_people_save_it(folder, save):
         ("steps: 30", "steps: 30 # caf\udce9", "line 3, is not UTF-8"),
         ("steps: 30", "steps: 30\n\x1a", "control character U+001A"),
         ("steps: 30", "steps: !!int lots", "lots"),
+        ("steps: 30", "steps: 0100", "line 3: steps is 0100, which YAML reads in base 8"),
+        ("steps: 30", "steps: 10,000", "steps holds 10,000"),
+        ("steps: 30", "steps: 1.000", "steps"),
+        ("steps: 30", "steps: 1.25e1", "steps"),
+        ("toy.Toy", "toy.Toy, ratio: 16:9", "task.ratio is 16:9, which YAML reads in base 60"),
+        ("safe: {", "safe: {steps: 010, ", "variants.safe.steps is 010"),
+        ("1.0e-2", "0,001", "line 2: optimizer.lr holds 0,001"),
+        ("1.0e-2", "1,5e-3", "optimizer.lr holds 1,5e-3"),
+        ("1.0e-2", "[0,001]", "decimal comma"),
+        ("steps: 30", "steps: 30\nscheduler:\n  gamma: 0,05", "scheduler.gamma holds 0,05"),
         ("steps: 30", "steps: 30\n#" + "x" * 2**20, "1 MiB"),
         ("safe: {task:", "safe: {tusk:", "variant safe: unknown key 'tusk'"),
         ("_target_: toy.Toy", "target: toy.Toy", "task needs a _target_"),
@@ -208,3 +219,18 @@ def test_only_the_chosen_file_and_its_bases_are_read(folder, monkeypatch):
     config = specs("scenario=longest")[0].effective
     assert (config.task["_target_"], config.steps, config.threads) == ("toy.Toy", 40, 2)
     assert read == {"longest", "longer", "toy"}
+
+
+def test_a_count_may_have_an_exponent(folder):
+    TOY.write_text(TOY.read_text().replace("safe: {", "safe: {steps: 2.5e3, "))
+    found = specs("scenario=toy", "scenario.steps=1e4,2e4")
+    assert [repr(spec.effective.steps) for spec in found] == ["10000", "2500", "20000", "2500"]
+
+
+def test_what_only_resembles_a_mistyped_number_is_kept(folder):
+    typed = "a: [128,64], b: 007, c: '0100', d: '0,001', e: 0x10, f: 0.010, g: 1e4"
+    TOY.write_text(TOY.read_text().replace("toy.Toy", f"toy.Toy, {typed}"))
+    _, *values = specs("scenario=toy")[0].config["task"].values()
+    assert repr(values) == "[[128, 64], 7, '0100', '0,001', 16, 0.01, 10000.0]"
+    for swept in ("0,1", "0,0.01", "01,02", "1,5e-3"):
+        assert len(specs("scenario=toy", "variant=safe", f"+scenario.task.h={swept}")) == 2

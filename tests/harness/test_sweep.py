@@ -222,6 +222,8 @@ BAD_INPUT = {
     "scenario=toy seed=range(1000000000)": "limit of 100,000",
     "scenario=toy seed=range(60000)": "limit of 100,000",
     "scenario=toy scenario.steps=range(1,1000000000)": "limit of 1,000",
+    "scenario=toy scenario.optimizer.lr=0,001": "decimal comma",
+    "scenario=toy scenario.steps=500,10,000": "scenario.steps: 10,000",
     "scenario=toy scenario.steps=0": "steps must be at least 1",
     "scenario=toy scenario.steps=many": "many",
     "scenario=toy scenario.precision=fp8": "fp32, bf16, fp16",

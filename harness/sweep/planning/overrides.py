@@ -4,13 +4,15 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import pairwise, product
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, RangeSweep
 from hydra.errors import HydraException
 
 from ...core.errors import UsageError
+from . import numerals
+from .schema import COUNTS
 
 MAX_RUNS = 100_000
 MAX_SETTINGS = 1_000
@@ -39,7 +41,7 @@ def parse(words: Sequence[str]) -> Overrides:
         elif key == "variant":
             variants = list(dict.fromkeys(name.strip(" '\"") for name in value.split(",")))
         else:
-            axes[key] = _choices(word)
+            axes[key] = [_with_whole_count(choice) for choice in _choices(word)]
     if (count := math.prod(map(len, axes.values()))) > MAX_SETTINGS:
         raise _too_large(f"{count:,} combinations of settings", MAX_SETTINGS)
     return Overrides(seeds, variants, [list(point) for point in product(*axes.values())])
@@ -84,9 +86,20 @@ def _choices(word: str) -> list[str]:
     if not override.is_sweep_override():
         return [word]
     key = override.get_key_element()
+    for text in map(",".join, pairwise(word.partition("=")[2].split(","))):
+        if numerals.is_split_number(text):
+            raise UsageError(f"{key}: {text} would sweep two values. {numerals.COMMA_CURE}")
     if re.split(r"[./]", override.key_or_group)[0] in _ONE_FOR_ALL:
         raise UsageError(f"{key} takes one value for the whole sweep, not {word}.")
     return [f"{key}={value}" for value in dict.fromkeys(_swept_values(override, word))]
+
+
+def _with_whole_count(word: str) -> str:
+    """To Hydra 1e4 is a float, which the schema would refuse as a number of steps."""
+    key, _, value = word.partition("=")
+    field = re.fullmatch(r"\+*scenario\.(?:variants\.[^.]+\.)?(\w+)", key)
+    count = numerals.whole(value) if field and field[1] in COUNTS else None
+    return word if count is None else f"{key}={count}"
 
 
 def _swept_values(override: Override, word: str) -> list[str]:

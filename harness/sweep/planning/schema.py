@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, get_type_hints
 
 from ...core.errors import unknown
 from ...core.scenario import Config, Scenario
@@ -26,6 +26,7 @@ class Sweep:
 
 
 DEFAULTS: Config = asdict(Scenario())
+COUNTS = [key for key, kind in get_type_hints(Scenario).items() if kind in (int, int | None)]
 _TASK_ONLY = ("task", "optimizer", "steps", "scheduler", "clip_grad_norm", "precision")
 
 

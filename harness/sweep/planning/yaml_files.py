@@ -1,7 +1,8 @@
 """Reading scenario files as people save them."""
 
+from collections.abc import Iterator
 from functools import cache
-from itertools import chain
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from omegaconf._utils import get_yaml_loader
 
 from ...core.errors import UsageError, unknown
 from ...core.scenario import Config
-from .schema import DEFAULTS
+from . import numerals
+from .schema import COUNTS, DEFAULTS
 
 MAX_BYTES = 2**20
 MAX_REPEATED = 50_000  # keys and values that aliases may add to those written out
@@ -27,6 +29,7 @@ def read_scenario(file: Path) -> Config:
     config, verbatim = _parse(_content(file), file)
     _check_keys(config, {*DEFAULTS, "defaults"}, file, "")
     _keep_args_as_typed(config, verbatim, file)
+    _read_counts(config, verbatim)
     if "variants" in config:
         config["variants"] = _variants(config["variants"], verbatim.get("variants"), file)
     if config.get("description", "") is None:
@@ -54,7 +57,10 @@ def _parse(content: bytes, file: Path) -> tuple[Any, Any]:
             raise UsageError(f"{file} must hold keys such as task, optimizer, steps and variants.")
         _check_aliases(root, file)
         # This also merges each `<<` into its mapping's node, so the second reading sees it too.
-        config = OmegaConf.to_container(OmegaConf.create(loader.construct_document(root)))
+        parsed = loader.construct_document(root)
+        for node, problem in _misread_numbers(root, ()):
+            raise UsageError(f"{file}, line {node.start_mark.line + 1}: {problem}")
+        config = OmegaConf.to_container(OmegaConf.create(parsed))
         return config, yaml.constructor.BaseConstructor().construct_document(root)
     except UsageError:
         raise
@@ -87,6 +93,54 @@ def _check_aliases(root: yaml.Node, file: Path) -> None:
         )
 
 
+def _misread_numbers(node: yaml.Node, path: tuple[str, ...]) -> Iterator[tuple[yaml.Node, str]]:
+    """Where YAML reads a number that the writer is unlikely to mean."""
+    within_variant = path[2:] if path[:1] == ("variants",) else path
+    if within_variant in (("args",), ("description",)):  # these are text
+        return
+    key = ".".join(path)
+    if isinstance(node, yaml.MappingNode):
+        # In braces, the comma of {lr: 0,5} ends the entry, and leaves a key 5 with no value.
+        for (name, left), (right, rest) in pairwise(node.value):
+            if (text := _across_comma(left, right)) and rest.value == "":
+                yield left, _has_comma(".".join((*path, name.value)), text)
+        for name, value in node.value:
+            yield from _misread_numbers(value, (*path, name.value))
+    elif isinstance(node, yaml.SequenceNode):
+        for left, right in pairwise(node.value):
+            if (text := _across_comma(left, right)) and numerals.is_split_number(text):
+                yield left, _has_comma(key, text)
+        for item in node.value:
+            yield from _misread_numbers(item, path)
+    elif isinstance(node, yaml.ScalarNode) and not node.style:
+        if numerals.is_split_number(node.value):
+            yield node, _has_comma(key, node.value)
+        elif node.tag.endswith((":int", ":float")) and (base := numerals.hidden_base(node.value)):
+            cure = "Write the plain number, or quote it if it is text."
+            yield node, f"{key} is {node.value}, which YAML reads in base {base}. {cure}"
+
+
+def _across_comma(left: yaml.Node, right: yaml.Node) -> str | None:
+    """The text of two numbers that nothing but a comma parts."""
+    if right.start_mark.index != left.end_mark.index + 1:
+        return None
+    if not all(isinstance(side, yaml.ScalarNode) and not side.style for side in (left, right)):
+        return None
+    text = f"{left.value},{right.value}"
+    return text if numerals.looks_numeric(text) else None
+
+
+def _has_comma(key: str, text: str) -> str:
+    return f"{key} holds {text}, which is no number. {numerals.COMMA_CURE}"
+
+
+def _read_counts(config: Config, verbatim: Any) -> None:
+    """To YAML 1e4 is a float, which the schema would refuse as a number of steps."""
+    for key in config.keys() & COUNTS:
+        if key in verbatim and (count := numerals.whole(str(verbatim[key]))) is not None:
+            config[key] = count
+
+
 def _variants(parsed: Any, verbatim: Any, file: Path) -> Config:
     if not isinstance(parsed, dict):
         raise UsageError(f"{file}: variants must map names to changes, as in `naive: {{}}`.")
@@ -99,6 +153,7 @@ def _variants(parsed: Any, verbatim: Any, file: Path) -> Config:
         variant = variants[str(name)] = changes or {}
         _check_keys(variant, DEFAULTS.keys() - {"variants", "probe"}, file, f"variant {name}: ")
         _keep_args_as_typed(variant, typed, file)
+        _read_counts(variant, typed)
     return variants
 
 
