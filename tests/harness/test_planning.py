@@ -7,6 +7,8 @@ from hypothesis import strategies as st
 
 from harness.core.errors import UsageError
 from harness.core.scenario import Scenario, apply_variant
+from harness.sweep.launching.preflight import check_targets
+from harness.sweep.launching.workers import call_in_subprocess
 from harness.sweep.planning.overrides import parse_seeds
 from harness.sweep.planning.yaml_files import read_scenario
 from tests.support import planned
@@ -234,3 +236,29 @@ def test_what_only_resembles_a_mistyped_number_is_kept(folder):
     assert repr(values) == "[[128, 64], 7, '0100', '0,001', 16, 0.01, 10000.0]"
     for swept in ("0,1", "0,0.01", "01,02", "1,5e-3"):
         assert len(specs("scenario=toy", "variant=safe", f"+scenario.task.h={swept}")) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("1.0e-2", '"1e-3"', "optimizer.lr takes a number"),
+        ("1.0e-2", "1.0e-2, betas: [0.9, '0.99']", "optimizer.betas takes a number"),
+        ("toy.Toy", "toy.Toy, blank: '0,5'", "task.blank takes a number.*decimal comma"),
+        ("safe: {", "safe: {optimizer: {eps: '1e-4'}, ", "optimizer.eps takes a number"),
+    ],
+)
+def test_text_in_place_of_a_number_is_refused_before_any_run(folder, old, new, phrase):
+    TOY.write_text(TOY.read_text().replace(old, new))
+    with pytest.raises(UsageError, match=phrase):
+        call_in_subprocess(check_targets, specs("scenario=toy"))
+
+
+def test_digits_stay_text_for_an_argument_that_may_take_text(folder):
+    Path("named.py").write_text(
+        "import toy\n"
+        "class Named(toy.Toy):\n"
+        "    def __init__(self, root, a, b: int | str = 0, c='x', width=4): ...\n"
+    )
+    typed = "named.Named, a: '007', b: '1', c: '0,1', width: auto"
+    TOY.write_text(TOY.read_text().replace("toy.Toy", typed))
+    call_in_subprocess(check_targets, specs("scenario=toy"))

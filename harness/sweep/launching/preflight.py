@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 from ...core.errors import UsageError, describe, unknown
 from ...core.runs import RunSpec
+from ..planning import numerals
 from .job import make_importable, output_to
 
 
@@ -89,3 +91,25 @@ def _check_arguments(target: Any, node: dict[str, Any], key: str, positional: in
             else " To pass a function, add _partial_: true."
         )
         raise UsageError(f"{key} ({node['_target_']}): {problem}{hint}") from None
+    given = bind(*[None] * positional, *node.get("_args_", []), **arguments).arguments
+    for name, value in given.items():
+        if _takes_only_numbers(signature.parameters[name]):
+            _check_not_text(value, f"{key}.{name}")
+
+
+def _takes_only_numbers(parameter: inspect.Parameter) -> bool:
+    """By its annotation, or else by its default. Elsewhere "007" may be meant as text."""
+    if parameter.annotation is parameter.empty:
+        default = parameter.default
+        items = default if isinstance(default, list | tuple) else [default]
+        return {type(item) for item in items} in ({int}, {float}, {int, float})
+    # An annotation may be a string, and evaluating one can fail.
+    names = set(re.findall(r"\w+", inspect.formatannotation(parameter.annotation)))
+    return bool(names & {"int", "float"}) and not names & {"str", "Any", "Literal", "Path"}
+
+
+def _check_not_text(value: Any, key: str) -> None:
+    for item in value if isinstance(value, list) else [value]:
+        if isinstance(item, str) and numerals.looks_numeric(item):
+            cure = numerals.COMMA_CURE if "," in item else "Write it unquoted, as in 0.5 or 1e-3."
+            raise UsageError(f"{key} takes a number, and {item!r} is text. {cure}")
