@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -262,3 +263,21 @@ def test_digits_stay_text_for_an_argument_that_may_take_text(folder):
     typed = "named.Named, a: '007', b: '1', c: '0,1', width: auto"
     TOY.write_text(TOY.read_text().replace("toy.Toy", typed))
     call_in_subprocess(check_targets, specs("scenario=toy"))
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["scenario.optimizer.lr=1,2", "+scenario.task.width=3", "scenario.scheduler.gamma=0.5"],
+)
+@pytest.mark.parametrize("text", ["script: toy.py", "variants: {a: {script: toy.py}}"])
+def test_a_task_key_on_a_script_points_to_args(folder, text, word):
+    Path("scenario/mine.yaml").write_text(text)
+    with pytest.raises(UsageError, match="no effect on a script") as refusal:
+        specs("scenario=mine", word)
+    (advice,) = re.findall("'(scenario.*)'", str(refusal.value))
+    assert [spec.effective.args[1] for spec in specs("scenario=mine", advice)] == ["0.1", "0.2"]
+
+
+def test_a_key_in_a_section_that_the_file_lacks(folder):
+    with pytest.raises(UsageError, match=r"toy\.yaml has no probe"):
+        specs("scenario=toy", "scenario.probe.op=root")

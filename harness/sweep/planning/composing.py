@@ -92,12 +92,36 @@ def _explain(error: Exception, file: Path, overrides: Sequence[str]) -> str:
             return unknown("launcher", name, error.options or [])
     for word in overrides:
         key = word.partition("=")[0]
+        if problem := _in_absent_section(key, file):
+            return problem
         if f"Could not override '{key}'" in str(error):
             return _unknown_key(key, file)
     inner = error.__cause__ or error.__context__
     cause = inner if isinstance(inner, OmegaConfBaseException) else error
     culprit = next((word for word in overrides if word in str(error)), file)
     return f"{culprit}: {_one_line(cause)}"
+
+
+def _in_absent_section(key: str, file: Path) -> str | None:
+    """What is wrong with a key below a section, such as optimizer, that the scenario lacks."""
+    parts = key.lstrip("+~").split(".")
+    if len(parts) < 3 or parts[0] != "scenario":
+        return None
+    try:
+        plain: Any = OmegaConf.to_container(hydra.compose("config", [f"scenario={file.stem}"]))
+    except Exception:  # the file itself is at fault, and the caller says how
+        return None
+    scenario, section = plain["scenario"], parts[1]
+    if scenario.get(section, {}) is not None:
+        return None
+    if section in schema.TASK_ONLY and "script" in _set_keys(scenario):
+        return f"{schema.not_for_scripts(key)}."
+    return f"{key}: {file} has no {section}. Add one to the file first."
+
+
+def _set_keys(scenario: Config) -> set[str]:
+    parts = [scenario, *scenario["variants"].values()]
+    return {key for part in parts for key, value in (part or {}).items() if value}
 
 
 def _unknown_key(key: str, file: Path) -> str:

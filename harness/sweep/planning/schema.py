@@ -27,7 +27,7 @@ class Sweep:
 
 DEFAULTS: Config = asdict(Scenario())
 COUNTS = [key for key, kind in get_type_hints(Scenario).items() if kind in (int, int | None)]
-_TASK_ONLY = ("task", "optimizer", "steps", "scheduler", "clip_grad_norm", "precision")
+TASK_ONLY = ("task", "optimizer", "steps", "scheduler", "clip_grad_norm", "precision")
 
 
 def sweep_problems(sweep: Any) -> Iterator[str]:
@@ -52,9 +52,9 @@ def scenario_problems(config: Scenario) -> Iterator[str]:
     if config.min_score is not None and math.isnan(config.min_score):
         yield "min_score must be a number, not nan"
     if config.script:
-        for key in _TASK_ONLY:
+        for key in TASK_ONLY:
             if getattr(config, key) != DEFAULTS[key]:
-                yield f"{key} has no effect on a script, which trains by itself. Use args"
+                yield not_for_scripts(key)
         return
     for key in ("task", "optimizer", "steps"):
         if getattr(config, key) in (None, {}):
@@ -70,3 +70,10 @@ def scenario_problems(config: Scenario) -> Iterator[str]:
         yield f"precision must be one of {', '.join(PRECISIONS)}, not {config.precision!r}"
     if config.clip_grad_norm is not None and not config.clip_grad_norm > 0:
         yield f"clip_grad_norm must be above 0, not {config.clip_grad_norm}"
+
+
+def not_for_scripts(key: str) -> str:
+    return (
+        f"{key} has no effect on a script, which trains by itself. "
+        "Use args, as in 'scenario.args=[--lr,0.1],[--lr,0.2]'"
+    )
