@@ -1,8 +1,10 @@
 """Parsing the command line. Each command's module is imported only when it runs."""
 
 import argparse
+import io
 import os
 import signal
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -35,6 +37,8 @@ _COMMANDS = {
 
 def main(argv: list[str]) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does with what the locale lacks
+        sys.stdout.reconfigure(errors="backslashreplace")
     command = ""
     try:
         command, options = _parse(argv)

@@ -1,5 +1,6 @@
 """The main job: a sweep, and its report."""
 
+import sys
 from argparse import Namespace
 from contextlib import closing
 from typing import TYPE_CHECKING
@@ -49,5 +50,7 @@ def _sweep(plan: "Plan", location: Location) -> int:
 def _print_config(spec: RunSpec) -> int:
     import yaml
 
-    print(yaml.safe_dump({"scenario": spec.config}, sort_keys=False, allow_unicode=True), end="")
+    # YAML is Unicode, so in any other locale only its own escapes read back right.
+    unicode = sys.stdout.encoding.lower().startswith("utf")
+    print(yaml.safe_dump({"scenario": spec.config}, sort_keys=False, allow_unicode=unicode), end="")
     return 0

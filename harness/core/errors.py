@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from .wording import plain_line
+
 FORMAT_VERSION = 1
 
 
@@ -27,7 +29,7 @@ def describe(error: BaseException) -> str:
     """An exception in one line."""
     if isinstance(error, SystemExit):
         return f"it called sys.exit({error.code!r})"
-    message = " ".join(str(error).split())[:600]
+    message = plain_line(str(error))[:600]
     if isinstance(error, UsageError):
         return message
     return f"{type(error).__name__}: {message}".removesuffix(": ")

@@ -1,6 +1,19 @@
 """Small things about the text that users read."""
 
+import re
+
+_CONTROL = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # a colour or a cursor move
+    r"|\x1b\][^\x07\x1b]*(\x07|\x1b\\)"  # a title or a link
+    r"|[\x00-\x1f\x7f-\x9f]"
+)
+
 
 def counted(number: int, noun: str) -> str:
     """`1 run`, `2 runs`."""
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def plain_line(text: str) -> str:
+    """Others' text in one line, without the codes that a terminal would act on."""
+    return _CONTROL.sub("", " ".join(text.split()))

@@ -1,8 +1,11 @@
+import os
 import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,7 +15,7 @@ from harness.sweep.launching.preflight import check_targets
 from harness.sweep.launching.workers import call_in_subprocess
 from harness.sweep.planning.overrides import parse_seeds
 from harness.sweep.planning.yaml_files import read_scenario
-from tests.support import planned
+from tests.support import HARNESS, planned
 
 TOY = Path("scenario/toy.yaml")
 
@@ -281,3 +284,22 @@ def test_a_task_key_on_a_script_points_to_args(folder, text, word):
 def test_a_key_in_a_section_that_the_file_lacks(folder):
     with pytest.raises(UsageError, match=r"toy\.yaml has no probe"):
         specs("scenario=toy", "scenario.probe.op=root")
+
+
+def test_an_accent_in_an_ascii_locale(folder):
+    TOY.write_text(TOY.read_text() + "description: café", encoding="utf-8")
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    def printed(*words):
+        return subprocess.check_output([*HARNESS, *words], env=ascii_only)
+
+    config = yaml.safe_load(printed("scenario=toy", "device=cpu", "--cfg", "job"))
+    assert config["scenario"]["description"] == "café"
+    assert rb"caf\xe9" in printed("list")
+
+
+def test_terminal_codes_in_an_exception_are_left_out(folder):
+    message = "\x1b[1;31mno\x1b[0m \x1b]8;;file:x\x1b\\data\x1b]8;;\x07\x08"
+    Path("toy.py").write_text(f"raise ValueError({message!r})")
+    with pytest.raises(UsageError, match=r"ValueError: no data \(at"):
+        call_in_subprocess(check_targets, specs("scenario=toy"))
