@@ -1,13 +1,16 @@
 """MLflow's client, with settings that suit a sweep."""
 
+import errno
 import logging
 import os
+import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ..core.errors import StoreError, UsageError
 from ..core.journal import Row
+from ..core.wording import plain_line
 from . import keys
 from .location import Location, redact
 from .model import Run, unclamped
@@ -21,6 +24,26 @@ _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # the URL may hold credentials
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+}
+
+_FULL = "Free some disk space."
+_READ_ONLY = "Make it and its folder writable, or point MLFLOW_TRACKING_URI elsewhere."
+_DAMAGED = "It is damaged, and was left as it is. Restore it, or move it away to start anew."
+_BY_ERRNO = {
+    errno.ENOSPC: _FULL,
+    errno.EDQUOT: _FULL,
+    errno.EACCES: _READ_ONLY,
+    errno.EPERM: _READ_ONLY,
+    errno.EROFS: _READ_ONLY,
+}
+_BY_SQLITE_CODE = {
+    sqlite3.SQLITE_FULL: _FULL,
+    sqlite3.SQLITE_IOERR: _FULL,  # what it says over a quota, or with no room for its journal
+    sqlite3.SQLITE_READONLY: _READ_ONLY,
+    sqlite3.SQLITE_PERM: _READ_ONLY,
+    sqlite3.SQLITE_CANTOPEN: _READ_ONLY,
+    sqlite3.SQLITE_CORRUPT: _DAMAGED,
+    sqlite3.SQLITE_NOTADB: _DAMAGED,
 }
 
 
@@ -67,10 +90,8 @@ def explained(location: Location, doing: str) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:
-        reason = redact(" ".join(str(getattr(error, "orig", error)).split()))[:240]
-        raise StoreError(
-            f"cannot {doing} the store {location}: {reason}. {_cure(reason)}"
-        ) from None
+        reason = redact(plain_line(str(getattr(error, "orig", error))))[:240]
+        raise StoreError(f"cannot {doing} the store {location}: {reason}. {_cure(error)}") from None
 
 
 def log_steps(client: "MlflowClient", run_id: str, rows: Sequence[Row], first_step: int) -> None:
@@ -92,12 +113,19 @@ def as_run(entity: Any) -> Run:
     )
 
 
-def _cure(reason: str) -> str:
-    reason = reason.lower()
-    if "full" in reason or "no space" in reason or "disk i/o" in reason:
-        return "Free some disk space."
-    if "readonly" in reason or "read-only" in reason or "permission" in reason:
-        return "Make it and its folder writable, or point MLFLOW_TRACKING_URI elsewhere."
-    if "malformed" in reason or "not a database" in reason:
-        return "It is damaged, and was left as it is. Restore it, or move it away to start anew."
+def _cure(error: BaseException) -> str:
+    for cause in _chain(error):
+        if isinstance(cause, OSError) and cause.errno in _BY_ERRNO:
+            return _BY_ERRNO[cause.errno]
+        code = getattr(cause, "sqlite_errorcode", 0) & 0xFF  # the higher bits only refine it
+        if code in _BY_SQLITE_CODE:
+            return _BY_SQLITE_CODE[code]
     return "Check that MLFLOW_TRACKING_URI names a working MLflow store."
+
+
+def _chain(error: BaseException) -> list[BaseException]:
+    """`error` and those behind it, since MLflow and SQLAlchemy wrap what the disk says."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain

@@ -1,4 +1,6 @@
+import errno
 import hashlib
+import os
 import sqlite3
 import tarfile
 from contextlib import closing
@@ -6,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from harness.core.errors import StoreError
 from harness.core.journal import Journal, Step
 from harness.core.runs import RunResult
+from harness.store.client import explained
 from harness.store.location import Location, redact
 from harness.store.outbox import OutboxEntry, abandoned
 from harness.store.reader import Reader
@@ -125,3 +129,32 @@ def test_credentials_are_hidden(uri):
     assert "s3cret" not in redact(f"cannot reach {uri} today") + str(Location(uri)) + repr(
         Location(uri)
     )
+
+
+def advice_for(cause):
+    """With the cause wrapped, as MLflow does, in an error whose words mislead."""
+    with pytest.raises(StoreError) as refusal, explained(Location("sqlite:///a.db"), "write to"):
+        raise RuntimeError("mlruns/nber_loss_full/malformed") from cause
+    return str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("code", "advice"),
+    [
+        (errno.EACCES, "writable"),
+        (errno.EROFS, "writable"),
+        (errno.EDQUOT, "disk space"),
+        (errno.ENOENT, "names a working"),
+    ],
+)
+def test_advice_follows_the_errno(code, advice):
+    assert advice in advice_for(OSError(code, os.strerror(code), "nber_loss_full"))
+
+
+@pytest.mark.parametrize(
+    ("pragma", "advice"), [("query_only = ON", "writable"), ("max_page_count = 1", "disk space")]
+)
+def test_advice_follows_the_sqlite_code(pragma, advice):
+    with closing(sqlite3.connect(":memory:")) as database, pytest.raises(sqlite3.Error) as raised:
+        database.executescript(f"PRAGMA {pragma}; CREATE TABLE a (b)")
+    assert advice in advice_for(raised.value)
