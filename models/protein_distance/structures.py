@@ -1,6 +1,7 @@
 """Read the protein chains of PDB and mmCIF files."""
 
 import gzip
+import json
 import math
 import zlib
 from collections.abc import Iterator
@@ -48,22 +49,26 @@ def _is_structure(file: Path) -> bool:
 
 
 def _text(file: Path) -> str:
-    with file.open("rb") as raw:
-        zipped = raw.read(2) == b"\x1f\x8b"
-    with gzip.open(file) if zipped else file.open("rb") as stream:
-        content = stream.read(_MAX_BYTES + 1)
+    """gemmi's own file reader would lose an atom to a BOM, and takes `.gz` at its word."""
+    try:
+        with gzip.open(file) as unpacked:
+            content = unpacked.read(_MAX_BYTES + 1)
+    except gzip.BadGzipFile as error:
+        if unpacked.mtime is not None:  # it began as gzip, so it is damaged rather than plain
+            raise ValueError(error) from error
+        with file.open("rb") as plain:
+            content = plain.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
         raise ValueError("it is over the limit of 1 GiB")
-    wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return "\n".join(text.splitlines()) + "\n"
+    return "\n".join(content.decode(json.detect_encoding(content), "replace").splitlines())
 
 
 def _parse(text: str) -> gemmi.Structure:
-    if any(line.lstrip().lower().startswith("data_") for line in text.splitlines()):
-        structure = gemmi.make_structure_from_block(gemmi.cif.read_string(text)[0])
-    else:
-        structure = gemmi.read_pdb_string(text)
+    if not text.strip():
+        return gemmi.Structure()
+    structure = gemmi.read_structure_string(
+        f"{text}\n", merge_chain_parts=False, format=gemmi.CoorFormat.Detect
+    )
     structure.setup_entities()
     structure.remove_alternative_conformations()
     return structure

@@ -34,6 +34,10 @@ FILES = {
     "a.cif.gz": gzip.compress(as_mmcif(PLAIN).encode()),
     "unpacked_by_the_browser.pdb.gz": PLAIN.encode(),
     "windows.PDB": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell.pdb": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "windows.cif": as_mmcif(PLAIN).encode("utf-8-sig"),
+    "mmcif_by_another_name.pdb": as_mmcif(PLAIN).encode(),
+    "still_packed.pdb": gzip.compress(PLAIN.encode()),
     "models.pdb": (
         f"MODEL        1\n{PLAIN}ENDMDL\nMODEL        2\n{atom('ALA', 1, 9)}ENDMDL\n"
     ).encode(),
@@ -74,6 +78,7 @@ def test_missing_residues_keep_their_place(tmp_path):
         ),
         (b"", "no protein"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-20], "cannot be read"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-8] + bytes(8), "CRC"),
         (b"data_x\nloop_\n_a.b\n_a.c\n1", "cannot be read"),
     ],
 )
@@ -81,6 +86,14 @@ def test_a_bad_structure_file_is_named_with_its_cause(tmp_path, content, cause):
     (tmp_path / "bad.pdb").write_bytes(content)
     with pytest.raises(ValueError, match=rf"bad\.pdb.*{cause}"):
         structures.read_all(str(tmp_path))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(structures, "_MAX_BYTES", len(PLAIN) - 1)
+    (tmp_path / "a.pdb").write_bytes(pack(PLAIN.encode()))
+    with pytest.raises(ValueError, match="over the limit"):
+        structures.read(tmp_path / "a.pdb")
 
 
 def test_the_shipped_chains_are_real_backbones():
