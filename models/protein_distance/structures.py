@@ -10,11 +10,20 @@ from pathlib import Path
 
 import gemmi
 
+from . import pdb_records
 from .chains import Chain, Point
 
 _SUFFIXES = {".pdb", ".ent", ".cif", ".mmcif"}
 _MAX_BYTES = 2**30
 _BONDED = 4.5  # angstrom; neighbouring alpha carbons lie 3.8 apart
+# Amber's and CHARMM's names for states of protonation and bonding, which gemmi's table lacks.
+_FORCE_FIELD_NAMES = {
+    **dict.fromkeys(["HID", "HIE", "HIP", "HSD", "HSE", "HSP"], "HIS"),
+    **dict.fromkeys(["CYM", "CYX"], "CYS"),
+    "ASH": "ASP",
+    "GLH": "GLU",
+    "LYN": "LYS",
+}
 
 
 def read_all(path: str) -> list[Chain]:
@@ -35,9 +44,9 @@ def read(file: Path) -> list[Chain]:
     """The protein chains of the first model, each atom at its first alternate location."""
     try:
         structure = _parse(_text(file))
+        chains = list(_chains(structure, file.name.split(".")[0])) if len(structure) else []
     except (OSError, EOFError, zlib.error, RuntimeError, ValueError) as error:
         raise ValueError(f"{file} cannot be read as PDB or mmCIF: {error}") from error
-    chains = list(_chains(structure, file.name.split(".")[0])) if len(structure) else []
     if not chains:
         raise ValueError(f"{file} holds no protein chain with alpha carbons. Leave it out.")
     return chains
@@ -69,6 +78,10 @@ def _parse(text: str) -> gemmi.Structure:
     structure = gemmi.read_structure_string(
         f"{text}\n", merge_chain_parts=False, format=gemmi.CoorFormat.Detect
     )
+    if structure.input_format == gemmi.CoorFormat.Pdb:
+        structure = gemmi.read_pdb_string("\n".join(pdb_records.backbone(text.splitlines())) + "\n")
+    for residue in (residue for model in structure for chain in model for residue in chain):
+        residue.name = _FORCE_FIELD_NAMES.get(residue.name, residue.name)
     structure.setup_entities()
     structure.remove_alternative_conformations()
     return structure
@@ -91,14 +104,22 @@ def _chains(structure: gemmi.Structure, entry: str) -> Iterator[Chain]:
 def _letter(residue: gemmi.Residue) -> str:
     """The one-letter code, or nothing for what is no amino acid with an alpha carbon."""
     kind = gemmi.find_tabulated_residue(residue.name)
-    if kind is None or not kind.is_amino_acid() or residue.find_atom("CA", "*") is None:
+    if kind is None or not kind.found():  # the table has only the commoner modified residues
+        return "X" if all(residue.find_atom(name, "*") for name in pdb_records.BACKBONE) else ""
+    if not kind.is_amino_acid() or residue.find_atom("CA", "*") is None:
         return ""
     return kind.one_letter_code.upper().strip() or "X"
 
 
 def _alpha_carbon(residue: gemmi.Residue) -> Point:
     position = residue["CA"][0].pos
-    return position.x, position.y, position.z
+    point = position.x, position.y, position.z
+    if not all(map(math.isfinite, point)):  # as gemmi reads 59,791 in mmCIF
+        raise ValueError(
+            f"atom {residue['CA'][0].serial}, of residue {residue.name} {residue.seqid}, has a "
+            "coordinate that is no number. Write it with a decimal point."
+        )
+    return point
 
 
 def _missing_between(before: gemmi.Residue, after: gemmi.Residue) -> int:

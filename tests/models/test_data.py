@@ -60,6 +60,43 @@ def test_structure_files_as_they_come(tmp_path, name):
     assert (chain.sequence, chain.points) == ("AGW", LINE)
 
 
+def peptide(*names, first=1):
+    """Residues along a line, each with its three backbone atoms."""
+    return "".join(
+        atom(residue, first + place, 3.8 * place + shift, name=name, element=name[1])
+        for place, residue in enumerate(names)
+        for name, shift in [(" N  ", -1.2), (" CA ", 0), (" C  ", 1.2)]
+    )
+
+
+def blank(pdb, segment="    "):
+    lines = pdb.splitlines(keepends=True)
+    return "".join(f"{line[:21]} {line[22:72]}{segment}{line[76:]}" for line in lines)
+
+
+ONE, TWO = peptide("ALA", "GLY", "TRP"), peptide("LYS", "GLY")
+LATER = peptide("LYS", "GLY", first=4)
+SIMULATED = {
+    "amber": (peptide("HIE", "ALA", "CYX", "ASH", "GLH", "HSD"), ["HACDEH"]),
+    "unknown residue": (peptide("ALA", "GLY", "ZZQ"), ["AGX"]),
+    "blank ids": (f"{blank(ONE)}TER\n{blank(TWO)}TER\n", ["AGW", "KG"]),
+    "blank ids, numbered on": (f"{blank(ONE)}TER\n{blank(LATER)}END\n", ["AGW", "KG"]),
+    "blank ids, no TER": (blank(ONE + TWO), ["AGW", "KG"]),
+    "segments": (blank(ONE, "PROA") + blank(LATER, "PROB"), ["AGW", "KG"]),
+    "one id twice": (f"{ONE}TER\n{TWO}TER\n", ["AGW", "KG"]),
+    "TER within a chain": (f"{ONE}TER\n{LATER}TER\n", ["AGWKG"]),
+}
+
+
+@pytest.mark.parametrize("name", SIMULATED)
+def test_no_residue_or_chain_vanishes(tmp_path, name):
+    text, sequences = SIMULATED[name]
+    (tmp_path / "a.pdb").write_text(text)
+    found = structures.read(tmp_path / "a.pdb")
+    assert [chain.sequence for chain in found] == sequences
+    assert all(all(chain.points) for chain in found)
+
+
 def test_missing_residues_keep_their_place(tmp_path):
     (tmp_path / "gap.pdb").write_text(
         PLAIN + atom("MSE", 6, 17, record="HETATM") + atom("LYS", 7, 20.8)
@@ -79,6 +116,9 @@ def test_missing_residues_keep_their_place(tmp_path):
         (b"", "no protein"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-20], "cannot be read"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-8] + bytes(8), "CRC"),
+        (PLAIN.replace("3.800", "3,800").encode(), "line 2 has '3,800'"),
+        (PLAIN.replace("   7.600", "********").encode(), "line 3"),
+        (as_mmcif(PLAIN).replace("3.8", "3,8").encode(), "GLY 2.*decimal point"),
         (b"data_x\nloop_\n_a.b\n_a.c\n1", "cannot be read"),
     ],
 )
