@@ -42,8 +42,9 @@ def test_every_variant_of_every_file_takes_a_step(name):
     spec, _ = planned(f"scenario={name}", "seed=0", *SMALL_ENOUGH.get(name, []))
     for variant in ["safe"] if name.endswith("_full") else spec.config["variants"]:
         with closing(Trainer(replace(spec, variant=variant).effective, 0, "cpu")) as trainer:
-            trainer.train(until=1)
+            onset = trainer.train(until=1)
         assert trainer.checker.steps == 1
+        assert onset is None or variant != "safe"  # the others are there to fail
 
 
 @pytest.mark.parametrize("name", ORIGINS)
@@ -52,13 +53,13 @@ def test_naive_fails_by_itself_at_the_line_of_its_op(tmp_path, name):
     runs = results(tmp_path, name, "variant=naive", "seed=0..9", *steps)
     result = next(run for run in runs if run.outcome == "nonfinite")
     origin, (op, text, phase) = result.diagnosis.origin, ORIGINS[name]
-    if name == "renlu_vgg11":  # the layer after a Renlu may be what overflows
+    assert (origin.op, origin.phase) == (op, phase)
+    assert text in origin.source[-1]
+    if name == "renlu_vgg11":  # its weights may be past curing by the time that it overflows
         assert result.diagnosis.kind in ("overflow", "divergence")
         assert len(result.diagnosis.activations) > 3
-        assert origin.op != "pow" or text in origin.source[-1]
     else:
-        assert (origin.op, origin.phase, result.cured) == (op, phase, True)
-        assert text in origin.source[-1]
+        assert result.cured
 
 
 @pytest.mark.parametrize("name", ORIGINS)
