@@ -67,9 +67,17 @@ def test_the_selection_lives_in_the_url(results):
 
 
 def test_every_run_has_a_page(results):
-    for run in {run.outcome: run for run in stored()}.values():
+    runs = {run.outcome: run for run in stored()}
+    assert runs.keys() == {"healthy", "nonfinite", "error"}
+    for outcome, run in runs.items():
         app = open_app(page="run", settings=run.settings, variant=run.variant, seed=str(run.seed))
-        assert run.tags.get("reason", "")[:9] in text_of(app)
+        expected = {
+            "healthy": f"Seed {run.seed}: healthy, 30 steps",
+            "nonfinite": f"Non-finite at step {run.onset_step}",
+            "error": "TypeError",
+        }
+        assert expected[outcome] in text_of(app)
+        assert any(f"seed={run.seed} " in code.value for code in app.code)
         assert not app.error
 
 
