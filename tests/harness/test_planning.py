@@ -1,14 +1,21 @@
+import os
+import re
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.core.errors import UsageError
 from harness.core.scenario import Scenario, apply_variant
+from harness.sweep.launching.preflight import check_targets
+from harness.sweep.launching.workers import call_in_subprocess
 from harness.sweep.planning.overrides import parse_seeds
-from tests.support import planned
+from harness.sweep.planning.yaml_files import read_scenario
+from tests.support import HARNESS, planned
 
 TOY = Path("scenario/toy.yaml")
 
@@ -108,8 +115,10 @@ SAVED = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
     "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16, big end first": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "short exponent": lambda text: text.replace("1.0e-2", "1e-2").encode(),
     "document marks": lambda text: f"---\n{text}\n...\n".encode(),
+    "count with an exponent": lambda text: text.replace("steps: 30", "steps: 3e1").encode(),
     "quoted number": lambda text: text.replace("steps: 30", 'steps: "30"').encode(),
 }
 
@@ -133,6 +142,18 @@ def test_yaml_as_people_save_it(folder, save):
         ("steps: 30", "steps: lots", "lots"),
         ("steps: 30", "steps: ${nothing}", "nothing"),
         ("steps: 30", "steps: 30 # caf\udce9", "line 3, is not UTF-8"),
+        ("steps: 30", "steps: 30\n\x1a", "control character U+001A"),
+        ("steps: 30", "steps: !!int lots", "lots"),
+        ("steps: 30", "steps: 0100", "line 3: steps is 0100, which YAML reads in base 8"),
+        ("steps: 30", "steps: 10,000", "steps holds 10,000"),
+        ("steps: 30", "steps: 1.000", "steps"),
+        ("steps: 30", "steps: 1.25e1", "steps"),
+        ("toy.Toy", "toy.Toy, ratio: 16:9", "task.ratio is 16:9, which YAML reads in base 60"),
+        ("safe: {", "safe: {steps: 010, ", "variants.safe.steps is 010"),
+        ("1.0e-2", "0,001", "line 2: optimizer.lr holds 0,001"),
+        ("1.0e-2", "1,5e-3", "optimizer.lr holds 1,5e-3"),
+        ("1.0e-2", "[0,001]", "decimal comma"),
+        ("steps: 30", "steps: 30\nscheduler:\n  gamma: 0,05", "scheduler.gamma holds 0,05"),
         ("steps: 30", "steps: 30\n#" + "x" * 2**20, "1 MiB"),
         ("safe: {task:", "safe: {tusk:", "variant safe: unknown key 'tusk'"),
         ("_target_: toy.Toy", "target: toy.Toy", "task needs a _target_"),
@@ -152,3 +173,133 @@ def test_a_name_that_clashes_with_a_built_in_one(folder, cli):
     cli("scenario=nber_loss").refused("scenario/nber_loss.yaml", "built-in")
     assert "cannot be used" in cli.ok("list").out
     assert specs("scenario=toy")
+
+
+def test_merged_args_and_variant_names_stay_as_typed(folder):
+    Path("scenario/mine.yaml").write_text(
+        "script: toy.py\n"
+        "variants:\n"
+        "  <<: {off: &a {args: [1e-3, no, 007, 0100, 1:30]}, on: {<<: *a, threads: 2}}\n"
+        "  again: {<<: [{min_score: 1}, *a]}\n"
+    )
+    assert {spec.variant: spec.effective.args for spec in specs("scenario=mine")} == {
+        name: ["1e-3", "no", "007", "0100", "1:30"] for name in ("off", "on", "again")
+    }
+
+
+def nested_aliases(level, depth):
+    lines = [f"  a{n + 1}: &a{n + 1} {level.replace('*', f'*a{n}')}\n" for n in range(depth)]
+    return "task:\n  a0: &a0 {x: 1}\n" + "".join(lines)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [nested_aliases("[*, *]", 14), nested_aliases("{<<: [*, *]}", 16), "task: &a {x: *a}"],
+    ids=["lists", "merges", "a cycle"],
+)
+def test_aliases_that_expand_hugely_are_refused(folder, text):
+    TOY.write_text(text)
+    with pytest.raises(UsageError, match=r"toy\.yaml.* alias"):
+        read_scenario(TOY)
+
+
+def test_a_bad_file_hinders_no_other_scenario(folder, cli):
+    Path("scenario/tagged.yaml").write_text("steps: !!bool maybe")
+    Path("scenario/folder.yaml").mkdir()
+    Path("scenario/link.yaml").symlink_to("gone.yaml")
+    assert specs("scenario=toy")
+    listed = cli.ok("list").out
+    assert listed.count("cannot be used") == 3
+    assert "toy" in listed
+
+
+def test_only_the_chosen_file_and_its_bases_are_read(folder, monkeypatch):
+    Path("scenario/longer.yml").write_text("defaults: [toy.yaml, _self_]\nsteps: 40")
+    Path("scenario/longest.yaml").write_text("defaults: [longer, _self_]\nthreads: 2")
+    Path("scenario/other.yaml").write_text("steps: 1")
+    read = set()
+    monkeypatch.setattr(
+        "harness.sweep.planning.composing.read_scenario",
+        lambda file: read.add(file.stem) or read_scenario(file),
+    )
+    config = specs("scenario=longest")[0].effective
+    assert (config.task["_target_"], config.steps, config.threads) == ("toy.Toy", 40, 2)
+    assert read == {"longest", "longer", "toy"}
+
+
+def test_a_count_may_have_an_exponent(folder):
+    TOY.write_text(TOY.read_text().replace("safe: {", "safe: {steps: 2.5e3, "))
+    found = specs("scenario=toy", "scenario.steps=1e4,2e4")
+    assert [repr(spec.effective.steps) for spec in found] == ["10000", "2500", "20000", "2500"]
+
+
+def test_what_only_resembles_a_mistyped_number_is_kept(folder):
+    typed = "a: [128,64], b: 007, c: '0100', d: '0,001', e: 0x10, f: 0.010, g: 1e4"
+    TOY.write_text(TOY.read_text().replace("toy.Toy", f"toy.Toy, {typed}"))
+    _, *values = specs("scenario=toy")[0].config["task"].values()
+    assert repr(values) == "[[128, 64], 7, '0100', '0,001', 16, 0.01, 10000.0]"
+    for swept in ("0,1", "0,0.01", "01,02", "1,5e-3"):
+        assert len(specs("scenario=toy", "variant=safe", f"+scenario.task.h={swept}")) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "phrase"),
+    [
+        ("1.0e-2", '"1e-3"', "optimizer.lr takes a number"),
+        ("1.0e-2", "1.0e-2, betas: [0.9, '0.99']", "optimizer.betas takes a number"),
+        ("toy.Toy", "toy.Toy, blank: '0,5'", "task.blank takes a number.*decimal comma"),
+        ("safe: {", "safe: {optimizer: {eps: '1e-4'}, ", "optimizer.eps takes a number"),
+    ],
+)
+def test_text_in_place_of_a_number_is_refused_before_any_run(folder, old, new, phrase):
+    TOY.write_text(TOY.read_text().replace(old, new))
+    with pytest.raises(UsageError, match=phrase):
+        call_in_subprocess(check_targets, specs("scenario=toy"))
+
+
+def test_digits_stay_text_for_an_argument_that_may_take_text(folder):
+    Path("named.py").write_text(
+        "import toy\n"
+        "class Named(toy.Toy):\n"
+        "    def __init__(self, root, a, b: int | str = 0, c='x', width=4): ...\n"
+    )
+    typed = "named.Named, a: '007', b: '1', c: '0,1', width: auto"
+    TOY.write_text(TOY.read_text().replace("toy.Toy", typed))
+    call_in_subprocess(check_targets, specs("scenario=toy"))
+
+
+@pytest.mark.parametrize(
+    "word",
+    ["scenario.optimizer.lr=1,2", "+scenario.task.width=3", "scenario.scheduler.gamma=0.5"],
+)
+@pytest.mark.parametrize("text", ["script: toy.py", "variants: {a: {script: toy.py}}"])
+def test_a_task_key_on_a_script_points_to_args(folder, text, word):
+    Path("scenario/mine.yaml").write_text(text)
+    with pytest.raises(UsageError, match="no effect on a script") as refusal:
+        specs("scenario=mine", word)
+    (advice,) = re.findall("'(scenario.*)'", str(refusal.value))
+    assert [spec.effective.args[1] for spec in specs("scenario=mine", advice)] == ["0.1", "0.2"]
+
+
+def test_a_key_in_a_section_that_the_file_lacks(folder):
+    with pytest.raises(UsageError, match=r"toy\.yaml has no probe"):
+        specs("scenario=toy", "scenario.probe.op=root")
+
+
+def test_an_accent_in_an_ascii_locale(folder):
+    TOY.write_text(TOY.read_text() + "description: café", encoding="utf-8")
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+
+    def printed(*words):
+        return subprocess.check_output([*HARNESS, *words], env=ascii_only)
+
+    config = yaml.safe_load(printed("scenario=toy", "device=cpu", "--cfg", "job"))
+    assert config["scenario"]["description"] == "café"
+    assert rb"caf\xe9" in printed("list")
+
+
+def test_terminal_codes_in_an_exception_are_left_out(folder):
+    message = "\x1b[1;31mno\x1b[0m \x1b]8;;file:x\x1b\\data\x1b]8;;\x07\x08"
+    Path("toy.py").write_text(f"raise ValueError({message!r})")
+    with pytest.raises(UsageError, match=r"ValueError: no data \(at"):
+        call_in_subprocess(check_targets, specs("scenario=toy"))

@@ -34,6 +34,10 @@ FILES = {
     "a.cif.gz": gzip.compress(as_mmcif(PLAIN).encode()),
     "unpacked_by_the_browser.pdb.gz": PLAIN.encode(),
     "windows.PDB": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
+    "powershell.pdb": PLAIN.replace("\n", "\r\n").encode("utf-16"),
+    "windows.cif": as_mmcif(PLAIN).encode("utf-8-sig"),
+    "mmcif_by_another_name.pdb": as_mmcif(PLAIN).encode(),
+    "still_packed.pdb": gzip.compress(PLAIN.encode()),
     "models.pdb": (
         f"MODEL        1\n{PLAIN}ENDMDL\nMODEL        2\n{atom('ALA', 1, 9)}ENDMDL\n"
     ).encode(),
@@ -56,6 +60,43 @@ def test_structure_files_as_they_come(tmp_path, name):
     assert (chain.sequence, chain.points) == ("AGW", LINE)
 
 
+def peptide(*names, first=1):
+    """Residues along a line, each with its three backbone atoms."""
+    return "".join(
+        atom(residue, first + place, 3.8 * place + shift, name=name, element=name[1])
+        for place, residue in enumerate(names)
+        for name, shift in [(" N  ", -1.2), (" CA ", 0), (" C  ", 1.2)]
+    )
+
+
+def blank(pdb, segment="    "):
+    lines = pdb.splitlines(keepends=True)
+    return "".join(f"{line[:21]} {line[22:72]}{segment}{line[76:]}" for line in lines)
+
+
+ONE, TWO = peptide("ALA", "GLY", "TRP"), peptide("LYS", "GLY")
+LATER = peptide("LYS", "GLY", first=4)
+SIMULATED = {
+    "amber": (peptide("HIE", "ALA", "CYX", "ASH", "GLH", "HSD"), ["HACDEH"]),
+    "unknown residue": (peptide("ALA", "GLY", "ZZQ"), ["AGX"]),
+    "blank ids": (f"{blank(ONE)}TER\n{blank(TWO)}TER\n", ["AGW", "KG"]),
+    "blank ids, numbered on": (f"{blank(ONE)}TER\n{blank(LATER)}END\n", ["AGW", "KG"]),
+    "blank ids, no TER": (blank(ONE + TWO), ["AGW", "KG"]),
+    "segments": (blank(ONE, "PROA") + blank(LATER, "PROB"), ["AGW", "KG"]),
+    "one id twice": (f"{ONE}TER\n{TWO}TER\n", ["AGW", "KG"]),
+    "TER within a chain": (f"{ONE}TER\n{LATER}TER\n", ["AGWKG"]),
+}
+
+
+@pytest.mark.parametrize("name", SIMULATED)
+def test_no_residue_or_chain_vanishes(tmp_path, name):
+    text, sequences = SIMULATED[name]
+    (tmp_path / "a.pdb").write_text(text)
+    found = structures.read(tmp_path / "a.pdb")
+    assert [chain.sequence for chain in found] == sequences
+    assert all(all(chain.points) for chain in found)
+
+
 def test_missing_residues_keep_their_place(tmp_path):
     (tmp_path / "gap.pdb").write_text(
         PLAIN + atom("MSE", 6, 17, record="HETATM") + atom("LYS", 7, 20.8)
@@ -74,6 +115,10 @@ def test_missing_residues_keep_their_place(tmp_path):
         ),
         (b"", "no protein"),
         (gzip.compress(PLAIN.encode(), mtime=0)[:-20], "cannot be read"),
+        (gzip.compress(PLAIN.encode(), mtime=0)[:-8] + bytes(8), "CRC"),
+        (PLAIN.replace("3.800", "3,800").encode(), "line 2 has '3,800'"),
+        (PLAIN.replace("   7.600", "********").encode(), "line 3"),
+        (as_mmcif(PLAIN).replace("3.8", "3,8").encode(), "GLY 2.*decimal point"),
         (b"data_x\nloop_\n_a.b\n_a.c\n1", "cannot be read"),
     ],
 )
@@ -81,6 +126,14 @@ def test_a_bad_structure_file_is_named_with_its_cause(tmp_path, content, cause):
     (tmp_path / "bad.pdb").write_bytes(content)
     with pytest.raises(ValueError, match=rf"bad\.pdb.*{cause}"):
         structures.read_all(str(tmp_path))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_the_size_limit_counts_unpacked_bytes(tmp_path, monkeypatch, pack):
+    monkeypatch.setattr(structures, "_MAX_BYTES", len(PLAIN) - 1)
+    (tmp_path / "a.pdb").write_bytes(pack(PLAIN.encode()))
+    with pytest.raises(ValueError, match="over the limit"):
+        structures.read(tmp_path / "a.pdb")
 
 
 def test_the_shipped_chains_are_real_backbones():

@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -15,29 +16,26 @@ from omegaconf.errors import OmegaConfBaseException
 from ...core.errors import UsageError, unknown
 from ...core.scenario import Config, Scenario, apply_variant
 from . import schema
-from .catalog import BUILT_IN, Catalog
+from .catalog import BUILT_IN, NAME, Catalog
 from .yaml_files import read_scenario
 
 _EXTRAS = {"slurm": "slurm", "submitit": "slurm", "ray": "ray"}
 _ONLY_VARIANT = "default"
+_catalog: ContextVar[Catalog] = ContextVar("catalog")  # of the session, which is global in Hydra
 
 
 @contextmanager
 def hydra_session(catalog: Catalog) -> Iterator[None]:
     """Start Hydra, with the user's scenario files beside the built-in ones."""
-    store = ConfigStore.instance()
-    store.store(name="_schema", node=schema.Sweep)
-    for name, files in catalog.files.items():
-        if files[0].parent != BUILT_IN:
-            with suppress(UsageError, OSError):  # a broken file matters only if it is chosen
-                store.store(group="scenario", name=name, node=read_scenario(files[0]))
+    ConfigStore.instance().store(name="_schema", node=schema.Sweep)
+    _catalog.set(catalog)
     with hydra.initialize_config_module("harness.conf", version_base="1.3"):
         yield
 
 
 def compose(file: Path, overrides: Sequence[str]) -> DictConfig:
     """The whole configuration, for overrides that name the scenario in `file`."""
-    read_scenario(file)
+    _register(file, _catalog.get())
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*Defaults list is missing `_self_`")
@@ -64,6 +62,19 @@ def resolve(config: DictConfig, file: Path, seed: int) -> Config:
     return dict(scenario)
 
 
+def _register(chosen: Path, catalog: Catalog) -> None:
+    """Give Hydra a user's file and those that it extends. No other is read, so none can hinder."""
+    files = [chosen]
+    for file in files:
+        if file.parent == BUILT_IN:
+            continue
+        config = read_scenario(file)
+        ConfigStore.instance().store(group="scenario", name=file.stem, node=config)
+        for word in NAME.findall(str(config.get("defaults", ""))):
+            bases = catalog.files.get(word.removesuffix(".yaml"), [])
+            files += [base for base in bases[:1] if base not in files]
+
+
 def _typed(changes: Config) -> Config:
     """A variant's own keys, checked and converted as the scenario's are."""
     merged = OmegaConf.merge(OmegaConf.structured(Scenario), OmegaConf.create(changes))
@@ -81,12 +92,36 @@ def _explain(error: Exception, file: Path, overrides: Sequence[str]) -> str:
             return unknown("launcher", name, error.options or [])
     for word in overrides:
         key = word.partition("=")[0]
+        if problem := _in_absent_section(key, file):
+            return problem
         if f"Could not override '{key}'" in str(error):
             return _unknown_key(key, file)
     inner = error.__cause__ or error.__context__
     cause = inner if isinstance(inner, OmegaConfBaseException) else error
     culprit = next((word for word in overrides if word in str(error)), file)
     return f"{culprit}: {_one_line(cause)}"
+
+
+def _in_absent_section(key: str, file: Path) -> str | None:
+    """What is wrong with a key below a section, such as optimizer, that the scenario lacks."""
+    parts = key.lstrip("+~").split(".")
+    if len(parts) < 3 or parts[0] != "scenario":
+        return None
+    try:
+        plain: Any = OmegaConf.to_container(hydra.compose("config", [f"scenario={file.stem}"]))
+    except Exception:  # the file itself is at fault, and the caller says how
+        return None
+    scenario, section = plain["scenario"], parts[1]
+    if scenario.get(section, {}) is not None:
+        return None
+    if section in schema.TASK_ONLY and "script" in _set_keys(scenario):
+        return f"{schema.not_for_scripts(key)}."
+    return f"{key}: {file} has no {section}. Add one to the file first."
+
+
+def _set_keys(scenario: Config) -> set[str]:
+    parts = [scenario, *scenario["variants"].values()]
+    return {key for part in parts for key, value in (part or {}).items() if value}
 
 
 def _unknown_key(key: str, file: Path) -> str:
