@@ -9,10 +9,14 @@ import torch
 
 from harness.sweep.launching.devices import usable_cores
 
-from . import scale, scripts, steps, store, sweeps
+from . import recording, scale, scripts, steps, store, sweeps
 
 BENCHMARKS = {
     "watching": steps.watching,
+    "recording": recording.steps,
+    "memory": recording.memory,
+    "latency": recording.latency,
+    "large": scale.large_failure,
     "diagnosing": steps.diagnosing,
     "explain": scripts.explain,
     "startup": scripts.startup,

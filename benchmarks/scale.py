@@ -1,5 +1,6 @@
 """Ten times the usual work."""
 
+import re
 import subprocess
 import time
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ def tenfold() -> Iterator[Ratio]:
             ["seed=0..1", "scenario.steps=20000"],
         ),
     ]:
-        base, cost = _sweep(usual), _sweep(large)
+        base, cost = (_sweep(["variant=safe", *words]) for words in (usual, large))
         yield Ratio(f"Time for {what}", against, cost.seconds, base.seconds, 10)
         stored = cost.stored_megabytes, base.stored_megabytes
         yield Ratio(f"Stored bytes for {what}", against, *stored, 10, unit="MB")
@@ -36,19 +37,34 @@ def tenfold() -> Iterator[Ratio]:
         yield Ratio(f"Peak memory for {what}", against, *peaks, 1.1, unit="MB")
 
 
-def _sweep(overrides: list[str]) -> Cost:
+def large_failure() -> Iterator[Ratio]:
+    failing, healthy = (
+        _sweep([f"variant={name}", "seed=0"], "large") for name in ("naive", "safe")
+    )
+    peaks = failing.peak_megabytes, healthy.peak_megabytes
+    what = "Peak memory of a failing task with 100M parameters"
+    yield Ratio(what, "a healthy one", *peaks, 1.4, unit="MB")
+
+
+def _sweep(overrides: list[str], scenario: str = "small") -> Cost:
     with fresh_project():
         started, peak = time.perf_counter(), 0
-        command = [*HARNESS, "scenario=small", "variant=safe", *overrides]
+        command = [*HARNESS, f"scenario={scenario}", *overrides]
         quiet = subprocess.DEVNULL
         sweep = psutil.Popen(command, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
         while sweep.poll() is None:
-            with suppress(psutil.NoSuchProcess):
+            with suppress(psutil.NoSuchProcess, OSError):
                 # Workers, and the sweep itself. The server that they fork from never grows.
                 workers = [worker for child in sweep.children() for worker in child.children()]
-                peak = max(peak, *(process.memory_info().rss for process in [sweep, *workers]))
+                peak = max(peak, *map(_peak_bytes, [sweep, *workers]))
             time.sleep(0.2)
         assert sweep.returncode == 0
         files = [Path("mlflow.db"), *Path("mlruns").rglob("*.*")]
         stored = sum(file.stat().st_size for file in files)
         return Cost(time.perf_counter() - started, stored / 1e6, peak / 1e6)
+
+
+def _peak_bytes(process: psutil.Process) -> int:
+    """Linux keeps the high-water mark, so a peak between two looks still counts."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0

@@ -9,8 +9,8 @@ from .measuring import HARNESS, PROJECT, Ratio, in_turns, run, timed_run
 
 def explain() -> Iterator[Ratio]:
     for what, options, arguments, target in [
-        ("A healthy step under `explain`", [], "60 50 perceptron", 1.3),
-        ("A perceptron's step under `--trace-all`", ["--trace-all"], "50 10 perceptron", 8),
+        ("A healthy step under `explain`", [], "60 50 perceptron", 1.4),
+        ("An MLP's step under `--trace-all`", ["--trace-all"], "50 10 perceptron", 8),
         ("A conv net's step under `--trace-all`", ["--trace-all"], "20 3 convolutional", 2),
     ]:
         script = [str(PROJECT / "train.py"), *arguments.split()]

@@ -35,3 +35,13 @@ class Task(nn.Module):
     def forward(self, batch: tuple[Tensor, Tensor, float]) -> Tensor:
         inputs, targets, weight = batch
         return (weight * nn.functional.mse_loss(self.network(inputs), targets)).sqrt()
+
+
+class Large(Task):
+    """The same with 100M parameters."""
+
+    def __init__(self, fail_at: int | None = None, layers: int = 4) -> None:
+        super().__init__(fail_at=fail_at)
+        width = int((1e8 / layers) ** 0.5)
+        hidden = [nn.Linear(width, width) for _ in range(layers)]
+        self.network = nn.Sequential(nn.Linear(32, width), *hidden, nn.Linear(width, 10))

@@ -1,0 +1,71 @@
+"""The cost of recording a loop that is not ours. These need only torch and torchvision."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from runpy import run_path
+from statistics import median
+
+import torch
+
+import harness
+
+from .measuring import HARNESS, PROJECT, Ratio, in_turns, run, seconds
+
+_WARM_UP = 4
+
+
+def steps(device: str = "cpu") -> Iterator[Ratio]:
+    stepper = run_path(str(PROJECT / "loops.py"))["stepper"]
+    torch.set_num_threads(1)
+    for name, count, target in [("MLP", 100, 1.4), ("transformer", 20, 1.15), ("VGG11", 10, 1.03)]:
+        # Both take turns on one model, so that they meet the same weights in the same memory.
+        timed = partial(_milliseconds, stepper(name, device), count, device)
+        ours, theirs = in_turns(40, partial(timed, harness.watch), partial(timed, nullcontext))
+        yield Ratio(
+            f"A recorded step of the {name}", "the bare step", ours, theirs, target, unit="ms"
+        )
+
+
+def memory() -> Iterator[Ratio]:
+    def peak(*command: str, validation_batches: int) -> float:
+        return float(
+            run(*command, str(PROJECT / "fit.py"), "8", str(validation_batches)).split()[0]
+        )
+
+    explained, bare = partial(peak, *HARNESS, "explain"), partial(peak, sys.executable)
+    ours, theirs = in_turns(
+        3, partial(explained, validation_batches=300), partial(bare, validation_batches=300)
+    )
+    yield Ratio("Peak memory under `explain`", "the script alone", ours, theirs, 1.05, unit="MB")
+    longer = explained(validation_batches=6000)
+    what, against = "The same with 6,000 validation batches", "300 batches"
+    yield Ratio(what, against, longer, ours, 1.05, unit="MB")
+
+
+def latency() -> Iterator[Ratio]:
+    said = run(*HARNESS, "explain", str(PROJECT / "fit.py"), "2001", "0", "fail", status=1)
+    taken = time.time() - float(said.split()[0])
+    assert "step 2000: the derivative of sqrt" in said
+    yield Ratio("From a failure at step 2,000 to the end of `explain`", "2 s", taken, 2, 1)
+
+
+def _milliseconds(
+    step: Callable[[], None],
+    count: int,
+    device: str,
+    block: Callable[[], AbstractContextManager[None]],
+) -> float:
+    def finished_step() -> None:
+        step()
+        if device == "cuda":
+            torch.cuda.synchronize()
+
+    with block():
+        return 1000 * median([seconds(finished_step) for _ in range(_WARM_UP + count)][_WARM_UP:])
+
+
+if __name__ == "__main__":
+    print(*steps(*sys.argv[1:]), sep="\n")
