@@ -3,9 +3,10 @@
 With `fail` it trains the transformer, and prints the time just before its last step turns NaN.
 """
 
-import resource
+import re
 import sys
 import time
+from pathlib import Path
 
 import torch
 from loops import build
@@ -34,4 +35,4 @@ with torch.no_grad():
         output = model(torch.randn(32, 3, 32, 32))
         total += output.square().mean()
         predictions.append(output.argmax(1).tolist())
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3)
+print(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1e3)

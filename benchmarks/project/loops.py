@@ -1,6 +1,7 @@
 """Training loops as people write them, to time and to weigh."""
 
 from collections.abc import Callable
+from functools import partial
 from itertools import cycle
 
 import torch
@@ -26,9 +27,13 @@ def build(name: str) -> tuple[nn.Module, Tensor, torch.optim.Optimizer]:
     elif name == "transformer":
         model, inputs = Transformer(), torch.randint(256, (16, 4, 32))
     else:
+        from harness.losses.renlu import safe
         from harness.models.renlu_vgg11.network import vgg11
 
-        model, inputs = vgg11(torch.relu, 0.125, 128, 32, 10), torch.randn(16, 16, 3, 32, 32)
+        model, inputs = (
+            vgg11(partial(safe, alpha=1.5, knee=0.25), 0.125, 128, 32, 10),
+            torch.randn(16, 16, 3, 32, 32),
+        )
         return model, inputs, torch.optim.SGD(model.parameters(), momentum=0.9)
     return model, inputs, torch.optim.Adam(model.parameters())
 

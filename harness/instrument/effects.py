@@ -1,8 +1,9 @@
 """What a torch function does beside returning a result."""
 
 import enum
+import inspect
 from collections.abc import Callable
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -34,13 +35,25 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     if name in ("__get__", "__set__"):
         return Traits(_effect_of_access(name, getattr(func.__self__, "__name__", "")))  # type: ignore[attr-defined]
     tags = _tags_of(name)
-    # A function written in Python may call anything.
-    may_draw = isinstance(func, FunctionType) or torch.Tag.nondeterministic_seeded in tags
+    may_draw = _may_draw(func, name)
     if name in _ANNOTATING or torch.Tag.inplace_view in tags:
         return Traits(Effect.ANNOTATES)
     if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
         return Traits(Effect.WRITES, may_draw)
     return Traits(Effect.NONE, may_draw, "empty" in name.split("_"))
+
+
+def _may_draw(func: Any, name: str, depth: int = 3) -> bool:
+    """Whether it is a random op, or is written in Python and names one."""
+    if torch.Tag.nondeterministic_seeded in _tags_of(name):
+        return True
+    func = inspect.unwrap(func) if isinstance(func, FunctionType) else None
+    if not isinstance(func, FunctionType):
+        return False
+    if func.__closure__ or depth == 0:  # it may call anything
+        return True
+    names = set(func.__code__.co_names) - {"handle_torch_function", name}
+    return any(_may_draw(func.__globals__.get(other), other, depth - 1) for other in names)
 
 
 def _effect_of_access(method: str, attribute: str) -> Effect:
@@ -50,6 +63,7 @@ def _effect_of_access(method: str, attribute: str) -> Effect:
     return setters.get(attribute, Effect.IRRELEVANT)
 
 
+@cache
 def _tags_of(name: str) -> set[torch.Tag]:
     """Those of the aten op that has the same name."""
     packet: Any = None if name.startswith("__") else getattr(torch.ops.aten, name, None)

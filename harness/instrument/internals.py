@@ -25,6 +25,7 @@ next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 is_any_autocast_enabled: Callable[[], bool] = torch._C._is_any_autocast_enabled
 without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 with_function_modes: Callable[[], Any] = torch._C._EnableTorchFunction
+set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
 
 

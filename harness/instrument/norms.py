@@ -22,13 +22,15 @@ def measure(tensors: Sequence[Tensor], loss: Tensor | None = None) -> list[float
     if not tensors:
         return [scalar.item() for scalar in extra]
     was_enabled = torch.is_grad_enabled()
-    torch.set_grad_enabled(False)  # a fraction of the cost of `no_grad`, on a path every step takes
+    internals.set_grad_enabled(
+        False
+    )  # a fraction of the cost of `no_grad`, on a path every step takes
     try:
         values: list[float] = torch.stack([*internals.foreach_norm(tensors), *extra]).tolist()
     except RuntimeError:  # sparse tensors, or tensors on several devices
         return [*map(_careful_norm, tensors), *(scalar.item() for scalar in extra)]
     finally:
-        torch.set_grad_enabled(was_enabled)
+        internals.set_grad_enabled(was_enabled)
     if not math.isfinite(sum(values)):
         for index, tensor in enumerate(tensors):
             if not math.isfinite(values[index]):

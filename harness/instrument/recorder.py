@@ -24,6 +24,7 @@ from .state import SavedState, StateIndex
 from .tape import OnBadValues, Tape
 
 _MOST_CALLEES = 256
+_OWN_FRAMES = 4  # at least so many lie between the caller and the making of its entry
 _PLAIN_CALL = Traits(Effect.NONE)
 _NOT_PLAIN = {"out", "inplace", "generator"}  # arguments that give any op an effect
 
@@ -161,7 +162,7 @@ class Recorder:
             return self.open_call if get_ident() == self._thread else None
         with internals.without_function_modes():
             self.tape.append(entry := self._entry(func, _PLAIN_CALL, args, kwargs))
-        entry.is_backward, entry.random = True, RandomState.save()  # a hook may add noise
+        entry.is_backward = True
         return entry
 
     def _record_op(self, func: Callable[..., Any], traits: Traits, args: Any, kwargs: Any) -> Any:
@@ -284,7 +285,7 @@ class Recorder:
             tape.pack(kwargs, inputs) if kwargs else kwargs,
             inputs,
             Modes.current(),
-            record_stack(sys._getframe(3)),
+            record_stack(sys._getframe(_OWN_FRAMES)),
             self.step,
             self._before_forward,
             self.is_fetching,

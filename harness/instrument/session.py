@@ -111,13 +111,11 @@ class Session:
             self._listener.failed(Failure(onset))
 
     def _call_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
+        if is_compiling() or (self._recorder.open_call and not self._registry.is_stale):
             return call(*args, **kwargs)
         self._registry.note_call(args[0])
         if self._registry.is_stale:  # the last moment at which buffers are as they were made
             self._take_stock()
-        if not self._recorder.is_on:
-            return call(*args, **kwargs)
         return self._recorder.record_whole(call, *args, **kwargs)
 
     def _take_stock(self) -> None:

@@ -60,6 +60,8 @@ def find_bad_results(entries: Iterable[Entry]) -> dict[int, Entry]:
         if (slot.dtype.is_floating_point or slot.dtype.is_complex)
         and (values := slot.whole_storage()) is not None
     }
+    if not alive:
+        return {}
     flags = are_bad([values for _, values in alive.values()])
     return {memory: alive[memory][0] for memory, bad in zip(alive, flags, strict=True) if bad}
 
@@ -67,6 +69,8 @@ def find_bad_results(entries: Iterable[Entry]) -> dict[int, Entry]:
 def find_bad_writes(entries: Iterable[Entry]) -> set[Entry]:
     """Those that wrote to long-lived memory, where the values are now not finite."""
     writes = [(entry, w) for entry in entries for w in entry.writes if w.target is not None]
+    if not writes:
+        return set()
     flags = are_bad([write.values() for _, write in writes])
     return {entry for (entry, _), bad in zip(writes, flags, strict=True) if bad}
 

@@ -78,7 +78,7 @@ class StateIndex:
                 if name not in _TORCHS_OWN and _may_change(value)
             ]
         kinds = {kind for module in modules for kind in type(module).__mro__}
-        for kind in filter(is_users, kinds):
+        for kind in filter(is_users, target.__mro__ if isinstance(target, type) else kinds):
             self._index_class(kind)
         if isinstance(target, FunctionType):
             self._index_function(target)

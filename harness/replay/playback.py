@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -210,7 +211,9 @@ class Playback:
             return {key: self._unpacked(item) for key, item in value.items()}
         if kind is tuple or kind is list:
             return kind(map(self._unpacked, value))
-        return value
+        return (
+            value.copy(order="K") if isinstance(value, np.ndarray) else value
+        )  # it may be written
 
 
 def _live_values(slot: Slot, replayed: Tensor) -> Tensor | None:
