@@ -23,9 +23,9 @@ def build(name: str) -> tuple[nn.Module, Tensor, torch.optim.Optimizer]:
     """A classifier, 16 batches for it, and its optimizer."""
     if name == "MLP":
         layers = [nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 10)]
-        model, inputs = nn.Sequential(*layers), torch.randn(16, 64, 64)
+        model, inputs = nn.Sequential(*layers), torch.randn(16, 192, 64)
     elif name == "transformer":
-        model, inputs = Transformer(), torch.randint(256, (16, 4, 32))
+        model, inputs = Transformer(), torch.randint(256, (16, 6, 32))
     else:
         from harness.losses.renlu import safe
         from harness.models.renlu_vgg11.network import vgg11

@@ -6,6 +6,7 @@ import sysconfig
 from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 
@@ -18,8 +19,8 @@ _PLUMBING = {"torch", "hydra", "omegaconf"}
 _MACHINERY = ("overrides.py", "autograd/", "utils/", "_", "nn/modules/", "nn/utils/parametriz")
 
 
-# Innermost first: each frame's code, its instruction, and the name of its Python module.
-Stack = list[tuple[CodeType, int, str | None]]
+# Innermost first: each frame's code, its instruction, and its global variables.
+Stack = list[tuple[CodeType, int, dict[str, Any]]]
 
 
 class Role(enum.Enum):
@@ -65,9 +66,8 @@ def role_of_file(file: str) -> Role:
     if is_engine(file):
         return _declared.get(file, Role.PLUMBING)
     path = Path(file)
-    if any(
-        path.is_relative_to(sys.modules[name].__path__[0]) for name in _PLUMBING & {*sys.modules}
-    ):
+    folders = (f for name in _PLUMBING for f in getattr(sys.modules.get(name), "__path__", ()))
+    if any(map(path.is_relative_to, folders)):
         return Role.PLUMBING
     if is_installed(path):
         return Role.LIBRARY
@@ -81,7 +81,7 @@ def record_stack(frame: FrameType | None) -> Stack:
     stack = []
     while frame:
         code = frame.f_code
-        stack.append((code, frame.f_lasti, frame.f_globals.get("__name__")))
+        stack.append((code, frame.f_lasti, frame.f_globals))
         if role_of_file(code.co_filename) is Role.USER:
             break
         frame = frame.f_back

@@ -20,15 +20,17 @@ def dependencies(
     """
     needed: list[Entry] = []
     slots: set[Slot | None] = set()
-    read: set[int] = set(bad_memory)
+    wanted = set(filter(is_wanted, entries))
+    read = bad_memory | {slot.memory for entry in wanted for slot in entry.results if slot}
     overwritten: set[int] = set()
     nodes: list[int] = []
     for entry in reversed(entries):
         overwritten.update(write.memory for write in entry.writes if write.before is None)
         if not (
-            is_wanted(entry)
+            entry in wanted
             or not slots.isdisjoint(entry.results)
             or any(write.memory in read and _must_run(write, entry) for write in entry.writes)
+            or any(write.memory in bad_memory for write in entry.writes)
             or (entry.nodes and any(number in entry.nodes for number in nodes))
         ):
             continue

@@ -49,5 +49,8 @@ def compare(live: Summary, replayed: Summary) -> Agreement:
     moved = sum(abs(a - b) for a, b in zip(live.counts, replayed.counts, strict=False))
     if moved > _TOLERANCE * sum(live.counts):
         return Agreement.BOTH_BAD
-    is_close = math.isclose(live.size, replayed.size, rel_tol=_TOLERANCE, abs_tol=1e-6)
-    return Agreement.SAME if is_close else Agreement.SAME_BAD_VALUES
+    return Agreement.SAME if is_close(live.size, replayed.size) else Agreement.SAME_BAD_VALUES
+
+
+def is_close(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=_TOLERANCE, abs_tol=1e-6) or (math.isnan(a) and math.isnan(b))

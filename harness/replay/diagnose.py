@@ -15,7 +15,7 @@ from ..tracing.attribution import Suspect, is_diverging, suspects, untraced
 from ..tracing.births import Birth, Cause
 from ..tracing.culprits import culprits_of
 from ..tracing.tracer import Tracer
-from .comparison import Agreement, Summary, compare, summarize
+from .comparison import Agreement, Summary, compare, is_close, summarize
 from .experiments import Trial, choose_origin
 from .step import NotRepeatable, Replay, ReplayableStep
 
@@ -82,7 +82,7 @@ def diagnose(
         chosen = choose_origin([s.diagnosis for s in seen.suspects], experiment, seen.hidden)
         # State that could not be put back shows in a second replay, which it changes again.
         again = observe(focus=chosen.origin).suspects
-        if _origins(again) != _origins(seen.suspects):
+        if len(again) != len(seen.suspects) or not all(map(_is_alike, again, seen.suspects)):
             raise NotRepeatable("two replays of it fail in different ways")
     except _NotNonFinite:
         return None
@@ -119,6 +119,8 @@ def _observe(
     if not onset.error and all(map(is_finite, culprits)):
         raise NotRepeatable(f"it stayed finite{excuse}")
     agreements = [compare(then, summarize(now)) for then, now in zip(live, culprits, strict=False)]
+    if onset.subject is Subject.GRADIENT:  # the live ones also hold what earlier steps added
+        agreements = [each for each in agreements if each is not Agreement.SAME_BAD_VALUES]
     agreement = max([replay.agreement, *agreements])
     is_complete = onset.error or len(culprits) == len(onset.tensors)
     if not is_complete or agreement > (
@@ -168,5 +170,9 @@ def _checked(replay: Replay) -> list[Tensor]:
     return [*replay.losses, *(t for named in replay.named.values() for t in named.values())]
 
 
-def _origins(found: Sequence[Suspect]) -> list[Origin | None]:
-    return [suspect.diagnosis.origin for suspect in found]
+def _is_alike(one: Suspect, other: Suspect) -> bool:
+    """Whether they have the same origin, with the same operands."""
+    if one.diagnosis.origin != other.diagnosis.origin:
+        return False
+    numbers = ([*suspect.birth.numbers.values()] for suspect in (one, other))
+    return all(map(is_close, *numbers))

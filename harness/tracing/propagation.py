@@ -59,9 +59,12 @@ def account_for(
         if known := lineage_of(value):
             inherited += (_met(trail, source, moment) for trail in known)
         elif isinstance(value, Tensor):
-            cause = Cause.MASK if looks_like_mask(source) else Cause.ENTERED
+            is_first_use = op.name != "from_numpy"
+            # Of a value that nobody saw made, only -inf passes for a mask.
+            is_mask = looks_like_mask(source) and not (is_first_use and (source.real > 0).any())
+            cause = Cause.MASK if is_mask else Cause.ENTERED
             birth = describe_birth(moment, cause, source, non_finite(source))
-            births.append(replace(birth, is_first_use=op.name != "from_numpy"))
+            births.append(replace(birth, is_first_use=is_first_use))
         else:
             born(_cause_of_constant(value, result, moment), bad)
 

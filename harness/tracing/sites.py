@@ -56,7 +56,7 @@ class RecordedFrame(NamedTuple):
 
     f_code: CodeType
     f_lineno: int
-    f_globals: dict[str, str | None]
+    f_globals: dict[str, Any]
     f_back: "RecordedFrame | None"
 
 
@@ -69,10 +69,10 @@ class Caller(NamedTuple):
     @staticmethod
     def of(stack: Stack, is_fetching: bool = False) -> "Caller":
         frame = None
-        for code, instruction, module in reversed(stack):
+        for code, instruction, variables in reversed(stack):
             if role_of(code) in (Role.USER, Role.LIBRARY, Role.FUNCTION):
                 lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
-                frame = RecordedFrame(code, next(lines, 0) or 0, {"__name__": module}, frame)
+                frame = RecordedFrame(code, next(lines, 0) or 0, variables, frame)
         return Caller(frame, Role.DATA if is_fetching else None)
 
 
@@ -115,4 +115,6 @@ def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
 
 
 def _place(frame: FrameType) -> Place:
-    return Place(frame.f_code.co_filename, frame.f_lineno, str(frame.f_globals.get("__name__")))
+    variables = frame.f_globals  # under `python -m`, only the spec has the module's real name
+    module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
+    return Place(frame.f_code.co_filename, frame.f_lineno, str(module))

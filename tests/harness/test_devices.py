@@ -2,13 +2,11 @@ import os
 from types import SimpleNamespace
 
 import pytest
-import torch
 
 from harness.sweep.launching import devices, launcher
 from harness.sweep.launching.workers import Worker
+from tests.devices import needs_gpu
 from tests.support import losses, stored
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,13 @@
 """Torch's private interface still does what the tracer relies on."""
 
 import sys
+from contextlib import ExitStack
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness.instrument import internals
+from harness.instrument import internals, patches
 
 
 def test_foreach_norm():
@@ -66,3 +67,49 @@ def test_tensor_and_module_details():
     assert torch.vmap(lambda row: row * internals.is_transformed(row))(x).all()
     assert dict(internals.own_buffers(module)) == {"later": None}
     assert internals.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+def test_versions_and_node_numbers():
+    x = torch.ones(1, requires_grad=True)
+    first = internals.next_node_number()
+    y = x.exp()
+    assert internals.node_number(y.grad_fn) == first
+    y.detach().mul_(1)
+    assert internals.version_of(y) == 1
+    internals.set_version(y, 0)
+    y.backward()  # which would refuse a changed result
+    assert internals.out_arguments(torch.ops.aten.max.dim_max) == {"max", "max_values"}
+    assert internals.transform_level() is None
+    assert torch.vmap(lambda row: row * internals.transform_level())(torch.ones(1)) == 1
+
+
+def test_a_mode_can_outlast_the_block_that_it_starts_in():
+    class Counter(torch.overrides.TorchFunctionMode):
+        calls = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            self.calls += 1
+            return func(*args, **kwargs or {})
+
+    ours, theirs = Counter(), Counter()
+    with ExitStack() as stack:
+        with theirs:
+            stack.enter_context(internals.under_other_modes(ours))
+            assert not internals.pop_function_mode(ours)
+        torch.ones(1)
+        with internals.unobserved():
+            torch.ones(1)
+            with internals.with_function_modes():
+                torch.ones(1)
+    torch.ones(1)
+    assert (ours.calls, theirs.calls) == (2, 0)
+
+
+def test_every_patch_intercepts_and_is_taken_off():
+    everything = [
+        patch for name, group in vars(patches).items() if name.isupper() for patch in group
+    ]
+    before = [vars(owner).get(name) for owner, name in everything]
+    with patches.intercepted(everything, lambda *_, **__: "intercepted"):
+        assert {getattr(owner, name)() for owner, name in everything} == {"intercepted"}
+    assert [vars(owner).get(name) for owner, name in everything] == before

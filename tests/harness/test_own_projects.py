@@ -68,6 +68,7 @@ def test_a_script_scenario_gets_everything(project, cli):
     naive, safe = stored()
     assert (naive.origin, naive.onset_step, naive.steps) == ("div at train.py:9 (forward)", 4, 5)
     assert (naive.metrics["nonfinite"], safe.outcome, safe.steps) == (1, "healthy", 8)
+    assert Reader(Location.current()).artifact(naive, "repro.py")
     assert set(Reader(Location.current()).layer_norms(safe)["layer"]) == {
         "model.weight",
         "model.bias",

@@ -56,6 +56,36 @@ def test_failures_that_one_kept_step_does_not_show(project, cli, task, phase, op
     assert (replayed["step"], replayed["origin"]["op"]) == (run.onset_step, op)
 
 
+def test_a_task_that_no_seed_repeats_is_diagnosed_from_its_run(project, cli):
+    words = "scenario.task._target_=awkward.Unrepeatable", "scenario.steps=1000"
+    run = sweep_one(cli, *FAILING, *words)
+    assert (run.origin, run.tags["cured"]) == ("sqrt at toy.py:15 (backward)", "true")
+
+
+@pytest.mark.parametrize(
+    ("words", "origin", "cured"),
+    [
+        ((*FAILING, "scenario.task._target_=awkward.alone_toy"), "toy.py", "true"),
+        (
+            (*FAILING[:3], "scenario.task._target_=awkward.alone_half"),
+            "torch/optim/adam.py",
+            "false",
+        ),
+    ],
+)
+def test_only_one_model_is_alive_at_a_time(project, cli, words, origin, cured):
+    run = sweep_one(cli, *words)
+    assert (run.tags["origin.site"].partition(":")[0], run.tags["cured"]) == (origin, cured)
+
+
+def test_a_sweep_stores_the_batch_and_a_reproducer(project, cli):
+    run = sweep_one(cli, *FAILING)
+    assert not torch.load(artifact(run, "batch.pt"), weights_only=True).any(1).all()
+    assert "aten.sqrt" in artifact(run, "repro.py").read_text()
+    cli("replay", run.id, "--save", "report")
+    assert Path("report/repro.py").read_text() == artifact(run, "repro.py").read_text()
+
+
 def test_a_variant_that_changes_the_optimizer_can_cure(project, cli):
     words = "scenario.task._target_=toy.Half", "+scenario.variants.safe.optimizer.eps=1e-3"
     assert sweep_one(cli, *FAILING[:3], *words).tags["cured"] == "true"

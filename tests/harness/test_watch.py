@@ -2,9 +2,11 @@
 
 import gc
 import math
+import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,13 +18,7 @@ import harness
 from harness.instrument.norms import measure
 from harness.tracing.births import Birth
 from harness.tracing.lineage import Trail
-
-DEVICES = [
-    "cpu",
-    pytest.param(
-        "cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-    ),
-]
+from tests.devices import DEVICES
 
 
 def build(device="cpu"):
@@ -104,13 +100,14 @@ def test_watching_and_tracing_change_no_bit(device):
     assert run() == run(trace_from=None) == run(trace_from=0)
 
 
-def test_tracing_memory_does_not_grow_with_the_steps():
+@pytest.mark.parametrize("trace_from", [None, 0])
+def test_memory_does_not_grow_with_the_steps(trace_from):
     def alive():
         gc.collect()
         return sum(type(thing) in (torch.Tensor, Birth, Trail) for thing in gc.get_objects())
 
     model, optimizer = build()
-    with harness.watch(model, optimizer):
+    with harness.watch(model, optimizer, trace_from=trace_from):
         train(model, optimizer, 10)
         early = alive()
         train(model, optimizer, 100)
@@ -149,10 +146,42 @@ def test_a_norm_is_finite_exactly_if_the_elements_are(lists, dtype):
     assert finite == [bool(tensor.isfinite().all()) for tensor in tensors]
 
 
-def test_the_engine_runs_with_torch_alone():
-    code = """if True:
-        import sys
-        sys.modules.update(dict.fromkeys(["hydra", "omegaconf", "mlflow", "streamlit", "rich"]))
-        import harness.runners.script.child, harness.runners.task.run
-    """
-    subprocess.run([sys.executable, "-c", code], check=True)
+def test_the_engine_runs_with_torch_alone(tmp_path):
+    others = [
+        "hydra",
+        "omegaconf",
+        "mlflow",
+        "streamlit",
+        "rich",
+        "pandas",
+        "scipy",
+        "yaml",
+        "pyarrow",
+        "sklearn",
+    ]
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({others}))"
+    )
+    (tmp_path / "train.py").write_text(
+        """if True:
+        import sys, torch, harness
+        assert sys.modules["mlflow"] is None
+        w = torch.zeros(1, requires_grad=True)
+        with harness.watch() if "--watch" in sys.argv else torch.enable_grad():
+            w.sqrt().sum().backward()
+        """
+    )
+    environment = {
+        **os.environ,
+        "PYTHONPATH": f"{tmp_path}{os.pathsep}{Path(harness.__file__).parents[1]}",
+    }
+    for words in (
+        ["train.py", "--watch"],
+        ["-m", "harness", "explain", "--save", "out", "train.py"],
+    ):
+        command = [sys.executable, *words]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 1
+        assert "the derivative of sqrt" in done.stdout + done.stderr

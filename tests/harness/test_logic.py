@@ -1,0 +1,199 @@
+"""The engine's pure logic, by table."""
+
+import sys
+from math import inf, nan
+
+import pytest
+import torch
+
+from harness.core.diagnosis import Diagnosis, Element, Origin
+from harness.core.journal import Step
+from harness.instrument.checks import StepChecker
+from harness.instrument.effects import Effect, traits_of
+from harness.instrument.exceptions import stops_of
+from harness.replay.comparison import Agreement, compare, summarize
+from harness.replay.experiments import Trial, choose_origin
+from harness.tracing import kinds
+from harness.tracing.attribution import is_diverging
+from harness.tracing.births import Birth, Cause, Moment
+from harness.tracing.sites import Site
+
+
+def birth(kernel, is_nan=False, *, op=None, phase="forward", cause=Cause.COMPUTED, **more):
+    moment = Moment(0, 0, phase, False, Site(op or kernel, None, None, None, None), kernel)
+    dtype, forward_input = more.pop("dtype", torch.float32), more.pop("forward_input", None)
+    return Birth(moment, cause, Element((), "", "", (), 1, ()), is_nan, dtype, more, forward_input)
+
+
+def derivative(op, at):
+    return birth("div", op=op, phase="backward", forward_input=at, other=1.0)
+
+
+@pytest.mark.parametrize(
+    ("born", "kind"),
+    [
+        (birth("empty", cause=Cause.UNINITIALISED), kinds.UNINITIALISED),
+        (birth("from_numpy", cause=Cause.ENTERED), kinds.BAD_DATA),
+        (birth("fill", cause=Cause.WRITTEN, phase="data"), kinds.BAD_DATA),
+        (birth("fill", cause=Cause.WRITTEN), kinds.CONSTANT),
+        (birth("masked_fill", cause=Cause.MASK), kinds.CONSTANT),
+        (birth("mul", cause=Cause.CONVERTED, phase="backward"), kinds.MASKED_BRANCH),
+        (birth("softmax", cause=Cause.CONVERTED), kinds.MASKED_ROW),
+        (birth("nll_loss_forward", cause=Cause.CONVERTED), kinds.EMPTY_REDUCTION),
+        (birth("sub", cause=Cause.CONVERTED), kinds.INFINITE_ARITHMETIC),
+        (birth("div", True, other=0), kinds.ZERO_BY_ZERO),
+        (birth("div", other=0), kinds.DIVISION_BY_ZERO),
+        (birth("div", other=1e-30), kinds.OVERFLOW),
+        (birth("div", True, other=0, dtype=torch.half), kinds.ZERO_BY_ZERO),
+        (birth("div", True, op="normalize", other=0, dtype=torch.half), kinds.EPSILON_UNDERFLOW),
+        (birth("log"), kinds.LOG_AT_ZERO),
+        (birth("log", True), kinds.OUTSIDE_DOMAIN),
+        (birth("atanh"), kinds.DOMAIN_EDGE),
+        (birth("rsqrt", self=0), kinds.DIVISION_BY_ZERO),
+        (birth("pow", self=1e30), kinds.OVERFLOW),
+        (birth("mean", True), kinds.EMPTY_REDUCTION),
+        (birth("addmm", True), kinds.OVERFLOW),
+        (birth("digamma", True), kinds.UNKNOWN),
+        (derivative("sqrt", 0), kinds.ROOT_AT_ZERO),
+        (derivative("pow", -1), kinds.OUTSIDE_DOMAIN),
+        (derivative("pow", 1e30), kinds.OVERFLOW),
+        (derivative("acos", -1), kinds.DOMAIN_EDGE),
+        (derivative("acos", 1.1), kinds.OUTSIDE_DOMAIN),
+        (derivative("log2", 0), kinds.LOG_AT_ZERO),
+    ],
+    ids=lambda value: getattr(value, "name", None) or value.moment.site.op,
+)
+def test_classifying(born, kind):
+    assert kinds.classify(born, diverging=False) == kind
+    is_innocent = kind in (kinds.OVERFLOW, kinds.UNKNOWN)
+    assert kinds.classify(born, diverging=True) == (kinds.DIVERGENCE if is_innocent else kind)
+
+
+@pytest.mark.parametrize(
+    ("losses", "expected"),
+    [
+        ([1, 30, 2000, nan], True),
+        ([-1, -30, -2000], True),
+        ([1, 2, 900, inf], False),
+        ([1, 5000, 2000], False),
+        ([1, 2000], False),
+    ],
+)
+def test_divergence_is_a_steady_thousandfold_rise(losses, expected):
+    assert is_diverging([Step(0, loss, 1.0) for loss in losses]) == expected
+
+
+def origin(op):
+    return Origin("forward", op, "a.py", 1)
+
+
+@pytest.mark.parametrize(
+    ("suspects", "hidden", "faults", "cure", "chosen", "says"),
+    [
+        ("a", "", "a", Trial.FINITE, "a", None),
+        ("ab", "", "b", Trial.FINITE, "b", "Confirmed by experiment"),
+        ("ab", "", "b", Trial.GETS_FURTHER, "b", "gets past the point"),
+        ("ab", "", "ab", Trial.FINITE, "a", "Each of a at a.py:1 and b at a.py:1"),
+        ("abc", "", "bc", Trial.FINITE, "b", "Each of b at a.py:1 and c at a.py:1"),
+        ("a", "b", "ab", Trial.FINITE, "a", "Each of a at a.py:1 and b at a.py:1"),
+        ("a", "b", "a", Trial.FINITE, "a", None),
+        ("a", "b", "az", Trial.FINITE, "a", None),
+        ("ab", "", "az", Trial.FINITE, "a", "making any one finite does not cure it"),
+        ("ab", "", "", Trial.UNKNOWN, "a", "no experiment tells them apart"),
+    ],
+)
+def test_choosing_among_suspects(suspects, hidden, faults, cure, chosen, says):
+    def experiment(healed):
+        return cure if set(faults) <= {each.op for each in healed} else Trial.FAILS
+
+    diagnoses = [Diagnosis(True, 0, origin(op)) for op in suspects]
+    found = choose_origin(diagnoses, experiment, [origin(op) for op in hidden])
+    assert found.origin.op == chosen
+    assert [says in note for note in found.notes] == [True] * bool(says)
+    assert ("Confirmed" in str(found)) == (says == "Confirmed by experiment")
+
+
+@pytest.mark.parametrize(
+    ("loss", "gradient", "buffer", "weight", "scale", "step", "symptom", "skipped"),
+    [
+        (1, 1, 1, 1, 1, None, None, 0),
+        (1, 3e38, 3e38, 1, 1, None, None, 0),
+        (nan, nan, nan, 1, 1, 1, "the loss is nan", 0),
+        (-inf, 1, 1, 1, 1024, 1, "the loss is -inf", 0),
+        (1, inf, nan, 1, 1, 1, "buffer b is not finite", 0),
+        (1, inf, 1, 1, 1, 1, "the gradient of g (and 1 more) is not finite", 0),
+        (1, inf, 1, 1, 1024, None, None, 1),
+        (1, inf, 1, 1, 0.5, 1, "the gradient of g (and 1 more) is not finite", 0),
+        (nan, nan, 1, nan, 1, 0, "parameter w is not finite", 0),
+    ],
+)
+def test_the_step_checks(loss, gradient, buffer, weight, scale, step, symptom, skipped):
+    def named(names, value):
+        return {name: torch.full((2,), float(value)) for name in names}
+
+    sent = []
+    checker = StepChecker(sent.append)
+    checker.after_backward(torch.tensor(1.0), named("g", 1), {})
+    checked = named("gh", gradient), named("b", buffer), scale
+    onset = checker.after_backward(
+        torch.tensor(float(loss)), *checked, earlier_weights=named("w", weight)
+    )
+    checker.flush()
+    assert ((onset.step, str(onset.symptom)) if onset else (None, None)) == (step, symptom)
+    assert [row.step for row in sent if row.nonfinite] == [step] * (step is not None)
+    assert checker.skipped_steps == skipped
+
+
+@pytest.mark.parametrize(
+    ("replayed", "agreement"),
+    [
+        ([1, nan, 3], Agreement.SAME),
+        ([1.001, nan, 3], Agreement.SAME),
+        ([1, nan, 9], Agreement.SAME_BAD_VALUES),
+        ([1, inf, 3], Agreement.BOTH_BAD),
+        ([nan, 1, 3], Agreement.BOTH_BAD),
+        ([1, 2.0, 3], Agreement.DIFFERENT),
+        ([1, nan], Agreement.DIFFERENT),
+    ],
+)
+def test_comparing_a_replay(replayed, agreement):
+    assert compare(*(summarize(torch.tensor(v)) for v in ([1, nan, 3], replayed))) == agreement
+
+
+@pytest.mark.parametrize(
+    ("func", "effect", "may_draw"),
+    [
+        (torch.add, Effect.NONE, False),
+        (torch.nn.functional.cross_entropy, Effect.NONE, False),
+        (torch.nn.functional.gumbel_softmax, Effect.NONE, True),
+        (torch.randperm, Effect.NONE, True),
+        (torch.Tensor.normal_, Effect.WRITES, True),
+        (torch.Tensor.__isub__, Effect.WRITES, False),
+        (torch._foreach_lerp_, Effect.WRITES, False),
+        (torch.Tensor.unsqueeze_, Effect.ANNOTATES, False),
+        (torch.Tensor.data.__set__, Effect.REBINDS, False),
+        (torch.Tensor.mT.__get__, Effect.NONE, False),
+        (torch.Tensor.grad.__get__, Effect.IRRELEVANT, False),
+    ],
+)
+def test_the_effects_of_a_call(func, effect, may_draw):
+    assert traits_of(func)[:2] == (effect, may_draw)
+
+
+@pytest.mark.parametrize(
+    ("source", "check"),
+    [
+        ("assert x < 1, 'x'", "x < 1"),
+        ("if x: raise KeyError", "x"),
+        ("if (x and\n        x > 0):\n  # why\n\tprint()\n\traise KeyError", "x and x > 0"),
+        ("if not x:\n    pass\nelif x == 1:\n    sys.exit(\n    1)", "x == 1"),
+        ("if x:\n    text = 'a\\\nb'\n    raise KeyError", "x"),
+        ("if x:\n    for _ in 'a':\n        raise KeyError", ""),
+        ("if x:\n    {}[1]", ""),
+    ],
+)
+def test_finding_the_check_behind_an_exception(tmp_path, source, check):
+    (file := tmp_path / "a.py").write_text(source)
+    with pytest.raises((AssertionError, KeyError, SystemExit)) as raised:
+        exec(compile(source, file, "exec"), {"x": 1, "sys": sys})
+    assert stops_of(raised.value)[0].check == check
