@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor
 
 from . import internals
+from .effects import Effect
 from .entries import Entry, Slot, Write
 from .leaves import node_of
 from .norms import can_be_bad, measure
@@ -44,6 +45,21 @@ def dependencies(
             if slot.held is not None and node_of(slot.held):  # a module may have kept it aside
                 nodes.append(internals.node_number(node_of(slot.held)))
     return needed[::-1]
+
+
+def with_undo_entries(entries: Sequence[Entry], needed: Sequence[Entry]) -> list[Entry]:
+    """`needed`, and the later entries that can undo a change to what those have read."""
+    chosen, kept = set(needed), []
+    read: set[int] = set()
+    for entry in entries:
+        changed = {write.memory for write in entry.writes if write.before is not None}
+        if changed and entry.traits.effect is Effect.REBINDS:
+            changed = {entry.inputs[0].memory}
+        if entry in chosen or changed & read:
+            kept.append(entry)
+        if entry in chosen:
+            read.update(slot.memory for slot in entry.inputs)
+    return kept
 
 
 def has_live_graph(entry: Entry) -> bool:

@@ -10,7 +10,13 @@ from .entries import Entry, Slot, Write
 from .leaves import node_of
 from .norms import is_plain
 from .objects import ATOMS, tensors_in
-from .slicing import dependencies, find_bad_results, find_bad_writes, has_live_graph
+from .slicing import (
+    dependencies,
+    find_bad_results,
+    find_bad_writes,
+    has_live_graph,
+    with_undo_entries,
+)
 
 _LEAST_BUDGET = 4 * 2**20  # bytes that the tape may hold between two cuts
 _LEAST_LENGTH, _MOST_ENTRIES = 1024, 100_000
@@ -137,7 +143,7 @@ class Tape:
         bad = find_bad_results(entry for entry in self.recent if not has_live_graph(entry))
         wanted = {*bad.values(), *[entry for entry in self.recent if entry.gave_bad_number][-1:]}
         kept = dependencies(self.entries, lambda e: e in wanted or has_live_graph(e), {*bad})
-        kept = kept[-_MOST_ENTRIES:]
+        kept = with_undo_entries(self.entries, kept)[-_MOST_ENTRIES:]
         made = {slot for entry in kept for slot in entry.results if slot}
         used = {slot for entry in kept for slot in entry.inputs}
         for slot in self._slots.values():
