@@ -1,7 +1,8 @@
 """What the recorder keeps of a call. It holds no activation, so a step's memory is as it was."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from .random_state import RandomState
 from .roles import Stack
 from .state import SavedState
 
-AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
 class Slot:
@@ -74,9 +75,22 @@ class Modes(NamedTuple):
     def current() -> "Modes":
         autocast = None
         if internals.is_any_autocast_enabled():
-            enabled = filter(torch.is_autocast_enabled, AUTOCAST_DEVICES)
+            enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
             autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
         return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.inference_mode(self.inference))
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            for device in _AUTOCAST_DEVICES:
+                dtype = (self.autocast or {}).get(device)
+                if dtype or torch.is_autocast_enabled(device):
+                    # Cached casts would belong to the live graph.
+                    autocast = torch.autocast(device, dtype, dtype is not None, cache_enabled=False)
+                    stack.enter_context(autocast)
+            yield
 
 
 @dataclass(slots=True, eq=False)

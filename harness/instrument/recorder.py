@@ -5,12 +5,11 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
 
@@ -18,26 +17,15 @@ from . import internals
 from .effects import Effect, Traits, traits_of
 from .entries import Entry, Modes, Slot, Write
 from .objects import is_not_standard, tensors_in
-from .random_state import PythonRandomState, RandomState
+from .random_state import RandomState
 from .roles import record_stack
-from .state import SavedState, StateIndex
+from .state import SavedState
 from .tape import OnBadValues, Tape
+from .whole_calls import Callees, WholeCall
 
-_MOST_CALLEES = 256
 _OWN_FRAMES = 4  # at least so many lie between the caller and the making of its entry
 _PLAIN_CALL = Traits(Effect.NONE)
 _NOT_PLAIN = {"out", "inplace", "generator"}  # arguments that give any op an effect
-
-
-@dataclass(slots=True)
-class _Callee:
-    """What has been learned of something that is called whole."""
-
-    target: Any
-    index: StateIndex
-    calls: int = 0
-    draws_in_python: bool = False
-    writes_inputs: bool = False
 
 
 class Recorder:
@@ -48,11 +36,11 @@ class Recorder:
         self.is_on = False  # as it also is within a call
         self.is_replaying = self.is_fetching = False
         self.step = 0
+        self.callees = Callees()
         self.open_call: Entry | None = None  # the whole call that is running
         self._on_bad_values = on_bad_values
         self._before_forward = True
         self._mode = _Mode(self)
-        self._callees: dict[int, _Callee] = {}
         self._thread, self._process = get_ident(), os.getpid()
         self._inherited: list[Tape] = []
         self._installed: ExitStack | None = None
@@ -67,10 +55,7 @@ class Recorder:
             self._installed.close()
         self.is_on, self._installed = False, None
         self.tape.clear()
-        self.forget_callees()
-
-    def forget_callees(self) -> None:
-        self._callees.clear()
+        self.callees.forget()
 
     def can_record(self) -> bool:
         return (
@@ -213,66 +198,22 @@ class Recorder:
             entry.state.add(generator, is_not_standard)
 
     def _record_whole(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        tape = self.tape
         with internals.without_function_modes():
-            callee = self._callee(func, args)
             entry = self._entry(func, _PLAIN_CALL, args, kwargs)
-            # Looking is slow, so only ever rarer calls are looked at for what a call may do.
-            is_inspected = callee.calls.bit_count() == 1
-            asks_python = callee.draws_in_python or (
-                is_inspected and not callee.index.is_plain_torch
-            )
-            entry.random, entry.state = RandomState.save(asks_python), callee.index.save()
-            for value in tape.opaque:
-                entry.state.add(value, is_not_standard)
-            entry.callee, entry.is_repeatable = callee.target, entry.state.is_complete
-            given = [t for slot in entry.inputs if (t := slot.tensor()) is not None]
-            versions = [*map(internals.version_of, given)]
-            copies = callee.writes_inputs or callee.calls == 1
-            planned = [*map(tape.plan_write, given)] if copies else None
-        tape.append(entry)
-        self.open_call, first_node = entry, internals.next_node_number()
+            call = WholeCall(entry, self.callees.of(func, args), self.tape)
+        self.tape.append(entry)
+        self.open_call = entry
         try:
             returned = func(*args, **kwargs)
         except Exception as error:
             entry.raised = type(error), id(error)
             raise
         finally:
-            entry.nodes = range(first_node, internals.next_node_number())
             with internals.without_function_modes():
-                if [*map(internals.version_of, given)] != versions:
-                    callee.writes_inputs = True
-                    self._note_writes(entry, given, versions, planned)
-        if entry.random.python and not callee.draws_in_python:
-            callee.draws_in_python = entry.random.python != PythonRandomState.save()
+                call.end()
         with internals.without_function_modes():
             self._finish(entry, tensors_in(returned))
         return returned
-
-    def _note_writes(
-        self, entry: Entry, given: list[Tensor], versions: list[int], planned: list[Write] | None
-    ) -> None:
-        """The call has changed some of its arguments in place."""
-        changed = [i for i, t in enumerate(given) if internals.version_of(t) != versions[i]]
-        entry.writes = tuple(
-            (planned[i] if planned else self.tape.plan_write(given[i])) for i in changed
-        )
-        for write in entry.writes:
-            if write.target is not None and (planned is None or write.before is None):
-                write.before, entry.is_repeatable = None, False
-
-    def _callee(self, func: Callable[..., Any], args: Any) -> _Callee:
-        is_first = args and (isinstance(args[0], nn.Module) or callable(args[0]))
-        target = args[0] if is_first else getattr(func, "__self__", func)
-        callee = self._callees.get(id(target))
-        if callee is None:
-            if len(self._callees) == _MOST_CALLEES:
-                self.forget_callees()
-            callee = self._callees[id(target)] = _Callee(target, StateIndex(target))
-        elif (callee.calls + 1).bit_count() == 1:
-            callee.index = StateIndex(target)
-        callee.calls += 1
-        return callee
 
     def _entry(self, func: Callable[..., Any], traits: Traits, args: Any, kwargs: Any) -> Entry:
         tape = self.tape

@@ -120,7 +120,7 @@ class Session:
 
     def _take_stock(self) -> None:
         self._recorder.unrecorded(self._registry.refresh)
-        self._recorder.forget_callees()  # which would keep a discarded model alive
+        self._recorder.callees.forget()  # which would keep a discarded model alive
 
     def _compile(self, compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Have compiled code recorded as one call, which the mode then stays out of."""

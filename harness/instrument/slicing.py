@@ -1,7 +1,7 @@
 """Choosing the recorded calls that a replay needs."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -12,16 +12,13 @@ from .leaves import node_of
 from .norms import can_be_bad, measure
 
 
-def dependencies(
-    entries: Sequence[Entry], is_wanted: Callable[[Entry], bool], bad_memory: set[int]
-) -> list[Entry]:
+def dependencies(entries: Sequence[Entry], wanted: set[Entry], bad_memory: set[int]) -> list[Entry]:
     """The wanted entries and those that they depend on, in order.
 
     A tensor that is still alive and unchanged, finite and without a graph, is taken as it is.
     """
     needed: list[Entry] = []
     slots: set[Slot | None] = set()
-    wanted = set(filter(is_wanted, entries))
     read = bad_memory | {slot.memory for entry in wanted for slot in entry.results if slot}
     overwritten: set[int] = set()
     nodes: list[int] = []

@@ -142,7 +142,8 @@ class Tape:
         self._report(find_bad_results(settled), find_bad_writes(self.recent))
         bad = find_bad_results(entry for entry in self.recent if not has_live_graph(entry))
         wanted = {*bad.values(), *[entry for entry in self.recent if entry.gave_bad_number][-1:]}
-        kept = dependencies(self.entries, lambda e: e in wanted or has_live_graph(e), {*bad})
+        wanted.update(filter(has_live_graph, self.entries))
+        kept = dependencies(self.entries, wanted, {*bad})
         kept = with_undo_entries(self.entries, kept)[-_MOST_ENTRIES:]
         made = {slot for entry in kept for slot in entry.results if slot}
         used = {slot for entry in kept for slot in entry.inputs}

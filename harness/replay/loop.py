@@ -1,8 +1,7 @@
 """Diagnosing the failures of a loop that is not ours, from the run in which they happen."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -18,14 +17,12 @@ from ..instrument.registry import ModuleRegistry
 from ..instrument.session import Failure, Session
 from ..instrument.slicing import are_bad
 from ..tracing.attribution import untraced
-from ..tracing.lineage import LastingMarks, Lineage
+from ..tracing.lineage import Lineage
 from ..tracing.tracer import Tracer
 from .diagnose import Finding, diagnose, diagnose_traced
 from .loaders import Fetch, Marked, following_workers, marks_in
-from .recorded_step import RecordedStep, trace_survivors
-
-# A line that leaves bad values behind again and again most likely means to, as a mask does.
-_ALWAYS_TRACED = 16
+from .recorded_step import RecordedStep
+from .survivors import Survivors
 
 
 class LoopDiagnoser:
@@ -49,8 +46,7 @@ class LoopDiagnoser:
         self.session = Session(registry, self.checker, self._recorder, self)
         self._registry, self._trace_from = registry, trace_from
         self._on_failure, self._how_to_trace, self._on_onset = on_failure, how_to_trace, on_onset
-        self._known = LastingMarks()
-        self._survivals: Counter[object] = Counter()  # by the place of the call
+        self._survivors = Survivors(registry)
         self._tracer: Tracer | None = None
         self._stack = ExitStack()
 
@@ -86,13 +82,13 @@ class LoopDiagnoser:
             self._recorder.unrecorded(self._recorder.tape.flush)
             self._recorder.stop()
             self._tracer = Tracer(self._registry)
-            self._tracer.marks = self._known.still_true()
+            self._tracer.marks = self._survivors.marks.still_true()
             self._stack.enter_context(self._tracer.tracing(outlasts_caller=True))
         if self._tracer:
             self._tracer.begin_step(self.checker.steps)
 
     def _replay(self, failure: Failure) -> Finding | None:
-        step = RecordedStep(failure, self._recorder.tape, self._registry, self._known)
+        step = RecordedStep(failure, self._recorder.tape, self._registry, self._survivors.marks)
         with self._recorder.replaying():
             return diagnose(step, failure.onset, self.checker, self._registry)
 
@@ -112,19 +108,8 @@ class LoopDiagnoser:
         return Finding(unknown, batch=finding.batch)
 
     def _trace_survivors(self, entries: list[Entry], makers: set[Entry], memory: set[int]) -> None:
-        places = {entry: entry.stack[-1][:2] if entry.stack else None for entry in makers}
-        self._survivals.update(set(places.values()))
-        counts = {entry: self._survivals[place] for entry, place in places.items()}
-        due = {
-            e for e, count in counts.items() if count <= _ALWAYS_TRACED or count.bit_count() == 1
-        }
-        for write in (write for entry in makers - due for write in entry.writes):
-            if write.target is not None:
-                self._known.keep(write.target, ())
-        if due:
-            # Nothing has failed, so trouble here must cost no more than a later origin.
-            with self._recorder.replaying(), suppress(Exception):
-                trace_survivors(entries, due, memory, self._registry, self._known)
+        with self._recorder.replaying():
+            self._survivors.trace(entries, makers, memory)
 
     def _fetch_in_worker(self, fetch: Fetch) -> tuple[Any, Marked]:
         if self._tracer:
@@ -134,7 +119,7 @@ class LoopDiagnoser:
         with internals.unobserved():
             is_bad = any(are_bad(tensors_in(batch)))
         self._recorder.unrecorded(tape.flush if is_bad else tape.clear)
-        return batch, marks_in(batch, self._known.of) if is_bad else []
+        return batch, marks_in(batch, self._survivors.marks.of) if is_bad else []
 
     def _receive(self, tensor: Tensor, lineage: Lineage) -> None:
-        (self._tracer.marks.write if self._tracer else self._known.keep)(tensor, lineage)
+        (self._tracer.marks.write if self._tracer else self._survivors.marks.keep)(tensor, lineage)

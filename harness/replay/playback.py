@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..instrument import internals, patches
 from ..instrument.effects import Effect
-from ..instrument.entries import AUTOCAST_DEVICES, Entry, Modes, Slot
+from ..instrument.entries import Entry, Slot, Write
 from ..instrument.leaves import node_of, roots_of
 from ..instrument.norms import can_be_bad, is_plain
 from ..instrument.objects import tensors_in
@@ -24,14 +24,11 @@ from ..tracing.tracer import Tracer
 from .comparison import Agreement, compare, summarize
 from .counterparts import Counterparts
 from .rollback import Rollback
+from .step import NotRepeatable
 from .undo_log import UndoLog
 from .updates import make_finite
 
 declare_role(__file__, Role.REPLAY)
-
-
-class Unavailable(Exception):
-    """A call cannot be made again."""
 
 
 class _BackwardEnded(BaseException):
@@ -50,8 +47,8 @@ class Playback:
         self.is_approximate = False
         self._entries, self._tracer = entries, tracer
         self._values: dict[Slot, Tensor] = {}
-        self._last_write = {w.memory: entry for entry in entries for w in entry.writes}
         self._position = {entry: position for position, entry in enumerate(entries)}
+        self._last_write = {w.memory: i for i, entry in enumerate(entries) for w in entry.writes}
 
     @contextmanager
     def running(self, known: LastingMarks) -> Iterator[None]:
@@ -63,7 +60,9 @@ class Playback:
                 self._tracer.marks = known.still_true()
             yield
 
-    def play(self, needed: Sequence[Entry], before_call: Callable[[Entry], None]) -> None:
+    def play(
+        self, needed: Sequence[Entry], before_call: Callable[[Entry], None] | None = None
+    ) -> None:
         """Make these calls. One that goes wrong is noted, and does not hold up the others."""
         last_use = {slot: entry for entry in needed for slot in (*entry.results, *entry.inputs)}
         chosen = set(needed)
@@ -72,9 +71,9 @@ class Playback:
                 self.undo_log.redo(entry)
                 continue
             try:
-                with internals.unobserved():
+                if before_call:
                     before_call(entry)
-                self._play(entry)
+                self.agreements[entry] = self._play(entry)
             except Exception as error:
                 self.errors[entry] = error
                 raised_too = entry.raised and type(error) is entry.raised[0]
@@ -87,19 +86,19 @@ class Playback:
         if slot in self._values:
             return self._values[slot]
         if (live := slot.tensor()) is None:
-            raise Unavailable("a tensor that it used is gone")
+            raise NotRepeatable("a tensor that it used is gone")
         if node_of(live) and not slot.has_graph and slot.held is not None:
             return self._values.setdefault(slot, live.detach())  # it got its graph only later
         return self.counterparts.of(live)
 
-    def _play(self, entry: Entry) -> None:
+    def _play(self, entry: Entry) -> Agreement:
         if not entry.is_repeatable:
-            raise Unavailable("a call in it changed state that cannot be put back")
+            raise NotRepeatable("a call in it changed state that cannot be put back")
         with internals.unobserved():
             args, kwargs = self._unpacked(entry.args), self._unpacked(entry.kwargs)
             if entry.traits.effect is Effect.ANNOTATES and entry.inputs[0] not in self._values:
-                return  # the live tensor is as it was left
-            self._restore_state(entry, args)
+                return Agreement.SAME  # the live tensor is as it was left
+            self._restore_state(entry)
             first_node, first_made = internals.next_node_number(), len(self.rollback.made)
         returned = self._call(entry, args, kwargs)
         with internals.unobserved():
@@ -110,12 +109,12 @@ class Playback:
                 self.counterparts.add_kept_aside(entry, first_node, survivors)
             self.rollback.made.clear()
         if entry.raised or (len(results) != len(entry.results) and not self.roots):
-            raise Unavailable("a call in it ended otherwise")
+            raise NotRepeatable("a call in it ended otherwise")
         for slot, result in zip(entry.results, results, strict=False):
             if slot:
                 self._values[slot] = result
         with internals.unobserved():
-            self.agreements[entry] = self._check(entry)
+            return self._check(entry)
 
     def _call(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         tracer = self._tracer
@@ -131,7 +130,7 @@ class Playback:
                 self.rollback.garbage = slot.whole_storage()
         try:
             with (
-                _in_modes(entry.modes),
+                entry.modes.entered(),
                 self.counterparts,
                 patches.intercepted(patches.BACKWARD, self._backward),
             ):
@@ -150,7 +149,7 @@ class Playback:
         backward(*args, **kwargs)
         raise _BackwardEnded
 
-    def _restore_state(self, entry: Entry, args: Any) -> None:
+    def _restore_state(self, entry: Entry) -> None:
         if entry.state:
             self.cleanup.callback(entry.state.current().restore)
             if entry.callee is not None:  # it may have gained state since it was last indexed
@@ -166,42 +165,41 @@ class Playback:
         self.is_approximate |= make_finite(lost, self._tracer.marks, self.rollback)
 
     def _check(self, entry: Entry) -> Agreement:
-        """Compare what the entry has given its final values, and pass on the marks."""
-        worst, marks = Agreement.SAME, self._tracer.marks
+        """Compare all to which the entry has given its final values with the live run."""
         written = {write.memory for write in entry.writes}
-        for slot, replayed in self._values.items() if written else self._results(entry):
-            if written and slot.memory not in written and slot not in entry.results:
-                continue
-            last = self._last_write.get(slot.memory)
-            is_final = last is None or self._position[last] <= self._position[entry]
-            live = _live_values(slot, replayed) if is_final else None
-            agreement = Agreement.SAME
-            if live is not None:
-                agreement = compare(summarize(live), summarize(replayed))
-                if agreement < Agreement.DIFFERENT and (lineage := marks.of(replayed)):
-                    marks.write(live, lineage)
-                    self.confirmed += [live] * (agreement < Agreement.BOTH_BAD)
-            tensor = slot.tensor()
-            if tensor is not None and (
-                slot.has_graph
-                or node_of(replayed)
-                or self._tracer.healed
-                or agreement < Agreement.DIFFERENT
-            ):
-                self.counterparts.add(tensor, replayed)
-            worst = max(worst, agreement)
-        for write in entry.writes:
-            if write.target is not None and can_be_bad(write.target):
-                expected = self.undo_log.written_by(write)
-                agreement = Agreement.SAME
-                if expected is not None:
-                    agreement = compare(summarize(expected), summarize(write.values()))
-                self.confirmed += [write.target.detach()] * (agreement < Agreement.BOTH_BAD)
-                worst = max(worst, agreement)
-        return worst
+        slots = [slot for slot in entry.results if slot in self._values]
+        slots += [slot for slot in self._values if slot.memory in written] if written else []
+        found = [self._check_result(entry, slot) for slot in slots if slot]
+        found += [self._check_write(write) for write in entry.writes]
+        return max(found, default=Agreement.SAME)
 
-    def _results(self, entry: Entry) -> list[tuple[Slot, Tensor]]:
-        return [(slot, self._values[slot]) for slot in entry.results if slot in self._values]
+    def _check_result(self, entry: Entry, slot: Slot) -> Agreement:
+        replayed, marks = self._values[slot], self._tracer.marks
+        is_final = self._last_write.get(slot.memory, -1) <= self._position[entry]
+        agreement = Agreement.SAME
+        if is_final and (live := _live_values(slot, replayed)) is not None:
+            agreement = compare(summarize(live), summarize(replayed))
+            if agreement < Agreement.DIFFERENT and (lineage := marks.of(replayed)):
+                marks.write(live, lineage)  # for whatever reads it that was not recorded
+                self._confirm(live, agreement)
+        # One that differs for no known reason must not take the live one's place.
+        stands_in = agreement < Agreement.DIFFERENT or node_of(replayed) or self._tracer.healed
+        if stands_in and (tensor := slot.tensor()) is not None:
+            self.counterparts.add(tensor, replayed)
+        return agreement
+
+    def _check_write(self, write: Write) -> Agreement:
+        if write.target is None or not can_be_bad(write.target):
+            return Agreement.SAME
+        agreement = Agreement.SAME
+        if (live := self.undo_log.written_by(write)) is not None:
+            agreement = compare(summarize(live), summarize(write.values()))
+        self._confirm(write.target.detach(), agreement)
+        return agreement
+
+    def _confirm(self, live: Tensor, agreement: Agreement) -> None:
+        if agreement <= Agreement.SAME_BAD_VALUES:
+            self.confirmed.append(live)
 
     def _unpacked(self, value: Any) -> Any:
         kind = type(value)
@@ -211,9 +209,9 @@ class Playback:
             return {key: self._unpacked(item) for key, item in value.items()}
         if kind is tuple or kind is list:
             return kind(map(self._unpacked, value))
-        return (
-            value.copy(order="K") if isinstance(value, np.ndarray) else value
-        )  # it may be written
+        if isinstance(value, np.ndarray):
+            return value.copy(order="K")  # the call may write to it
+        return value
 
 
 def _live_values(slot: Slot, replayed: Tensor) -> Tensor | None:
@@ -226,17 +224,3 @@ def _live_values(slot: Slot, replayed: Tensor) -> Tensor | None:
     if whole.nbytes != replayed.untyped_storage().nbytes():
         return None
     return whole.as_strided(replayed.shape, replayed.stride(), replayed.storage_offset())
-
-
-@contextmanager
-def _in_modes(modes: Modes) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(modes.inference))
-        stack.enter_context(torch.set_grad_enabled(modes.grad))
-        for device in AUTOCAST_DEVICES:
-            dtype = (modes.autocast or {}).get(device)
-            if dtype or torch.is_autocast_enabled(device):
-                # Cached casts would belong to the live graph.
-                autocast = torch.autocast(device, dtype, dtype is not None, cache_enabled=False)
-                stack.enter_context(autocast)
-        yield

@@ -1,30 +1,26 @@
-"""Replaying from the tape: a failing step, or the making of a bad value that outlives its step."""
+"""A loop's failing step, replayed from the tape."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
-from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from ..core.errors import describe
 from ..instrument import internals
 from ..instrument.checks import Subject
 from ..instrument.entries import Entry
 from ..instrument.leaves import gradients_of
-from ..instrument.norms import is_plain
-from ..instrument.registry import ModuleRegistry, Named, unique
+from ..instrument.registry import ModuleRegistry, Named
 from ..instrument.session import Failure
 from ..instrument.slicing import dependencies, find_bad_results, has_live_graph
 from ..instrument.tape import Tape
-from ..tracing.calls import torch_name
 from ..tracing.lineage import LastingMarks
 from ..tracing.sites import Caller
 from ..tracing.tracer import Tracer
+from .batch import Batch
 from .comparison import Agreement
-from .playback import Playback, Unavailable
-from .step import NotRepeatable, Replay
+from .playback import Playback
+from .step import Replay
 from .updates import APPROXIMATE, make_finite, optimizer_state, repeat_update
 
 EAGER = (
@@ -43,158 +39,93 @@ class RecordedStep:
     @contextmanager
     def replay(self, tracer: Tracer) -> Iterator[Replay]:
         failure, entries = self.failure, self.tape.entries
+        playback, batch = Playback(entries, tracer), Batch()
         with internals.unobserved():
             bad = find_bad_results(entry for entry in entries if not has_live_graph(entry))
-        playback, replay, batch = Playback(entries, tracer), Replay(), _Batch()
+
+        def note_data(entry: Entry) -> None:
+            if entry in essential:
+                batch.add(entry, playback.value_of)
+
         with playback.running(self.known):
-            essential, needed = self._choose(entries, bad, playback)
+            with internals.unobserved():
+                last = self._last_calls(entries)
+                essential = set(dependencies(entries, last, set()))
+                possible = {*bad.values(), *playback.undo_log.spoiling, *self._open_ends(entries)}
+                needed = dependencies(entries, last | possible, {*bad})
             _set_gradients_aside(failure.leaves, playback.cleanup)
-            if failure.onset.subject is Subject.BUFFER:
-                self._restore_buffers(entries, playback, tracer)
+            self._stand_in_for_buffers(entries, playback, tracer)
             with tracer.tracing():
-                playback.play(
-                    needed, lambda entry: batch.add(entry, playback) if entry in essential else None
-                )
+                playback.play(needed, note_data)
                 if failure.optimizer:
                     self._repeat_update(failure.optimizer, playback, tracer)
             if not tracer.healed:
-                self._check_calls(essential, playback)
+                self._check_errors(essential, playback)
             with internals.unobserved():
-                self._describe(replay, essential, playback)
+                replay = self._outcome(essential, playback)
             replay.batch = batch.tensors or None
             yield replay
 
-    def _choose(
-        self, entries: list[Entry], bad: dict[int, Entry], playback: Playback
-    ) -> tuple[set[Entry], list[Entry]]:
-        """The calls that lead to the failure, and with them those that may, by a way unseen."""
-        failure, recent = self.failure, set(self.tape.recent)
-        tensors = {id(tensor) for tensor in failure.onset.tensors}
-        last = {failure.last_call} | {
+    def _last_calls(self, entries: list[Entry]) -> set[Entry]:
+        """The one that failed, or those whose results did."""
+        bad = {id(tensor) for tensor in self.failure.onset.tensors}
+        return {
             entry
             for entry in entries
-            if any(slot and id(slot.tensor()) in tensors for slot in entry.results)
+            if entry is self.failure.last_call
+            or any(slot and id(slot.tensor()) in bad for slot in entry.results)
         }
-        is_update = failure.onset.subject is Subject.PARAMETER
-        possible = {*last, *bad.values(), *playback.undo_log.spoiling}
-        possible |= {e for e in entries if e.gave_bad_number and e in recent}
-        possible |= {
-            e
-            for e in entries
-            if has_live_graph(e) and not is_update and e.step == failure.onset.step
-        }
-        with internals.unobserved():
-            return (
-                set(dependencies(entries, last.__contains__, set())),
-                dependencies(entries, possible.__contains__, {*bad}),
-            )
 
-    def _restore_buffers(self, entries: list[Entry], playback: Playback, tracer: Tracer) -> None:
-        """Stand in for the old values of buffers that were too large to copy."""
-        copied = {id(t) for entry in entries if entry.state for t, _ in entry.state.tensors}
-        large = [t for t in self.failure.onset.tensors if id(t) not in copied]
-        make_finite(large, tracer.marks, playback.rollback)
+    def _open_ends(self, entries: list[Entry]) -> Iterator[Entry]:
+        """Calls whose results may have reached the failure by a way that was not recorded."""
+        onset = self.failure.onset
+        yield from (entry for entry in self.tape.recent if entry.gave_bad_number)
+        if onset.subject is not Subject.PARAMETER:
+            yield from (e for e in entries if e.step == onset.step and has_live_graph(e))
 
-    def _repeat_update(
-        self, optimizer: torch.optim.Optimizer, playback: Playback, tracer: Tracer
+    def _stand_in_for_buffers(
+        self, entries: list[Entry], playback: Playback, tracer: Tracer
     ) -> None:
+        """For the old values of bad buffers that were too large to copy."""
+        if self.failure.onset.subject is Subject.BUFFER:
+            copied = {id(t) for entry in entries if entry.state for t, _ in entry.state.tensors}
+            large = [t for t in self.failure.onset.tensors if id(t) not in copied]
+            make_finite(large, tracer.marks, playback.rollback)
+
+    def _repeat_update(self, optimizer: Optimizer, playback: Playback, tracer: Tracer) -> None:
         playback.cleanup.callback(optimizer_state(optimizer).restore)
         playback.is_approximate = True
         tracer.begin_step(self.failure.onset.step + 1)
         tracer.caller = Caller.of(self.failure.optimizer_stack)
         repeat_update(optimizer, tracer.marks, playback.rollback)
 
-    def _check_calls(self, essential: set[Entry], playback: Playback) -> None:
-        is_loss = self.failure.onset.subject is Subject.LOSS
+    def _check_errors(self, essential: set[Entry], playback: Playback) -> None:
+        # A bad loss is explained even if its backward pass cannot be run again.
+        has_loss = self.failure.onset.subject is Subject.LOSS and playback.roots
         for entry, error in playback.errors.items():
-            # A bad loss is explained even if its backward pass cannot be run again.
-            if (
-                entry in essential
-                and playback.agreements[entry]
-                and not (is_loss and playback.roots and entry is self.failure.last_call)
-            ):
-                why = (
-                    str(error) if isinstance(error, Unavailable) else f"it raised {describe(error)}"
-                )
-                raise NotRepeatable(why)
+            is_excused = has_loss and entry is self.failure.last_call
+            if entry in essential and playback.agreements[entry] and not is_excused:
+                raise error
 
-    def _describe(self, replay: Replay, essential: set[Entry], playback: Playback) -> None:
-        failure, counterpart = self.failure, playback.counterparts.of
-        onset = failure.onset
-        replay.error = (
-            playback.errors.get(failure.last_call) if onset.error and failure.last_call else None
+    def _outcome(self, essential: set[Entry], playback: Playback) -> Replay:
+        failure, onset, counterpart = self.failure, self.failure.onset, playback.counterparts.of
+        error = playback.errors.get(failure.last_call) if failure.last_call else None
+        agreements = [playback.agreements[entry] for entry in essential - playback.errors.keys()]
+        is_compiled = any(internals.is_compiled(entry.callee) for entry in essential)
+        replay = Replay(
+            error=error if onset.error else None,
+            is_whole=bool(failure.optimizer or (playback.roots and not error)),
+            agreement=max(agreements, default=Agreement.SAME),
+            caveats=[APPROXIMATE] * playback.is_approximate + [EAGER] * is_compiled,
         )
-        replay.is_whole = bool(failure.optimizer) or (
-            bool(playback.roots) and failure.last_call not in playback.errors
-        )
-        checked = essential - playback.errors.keys()
-        replay.agreement = max(
-            (playback.agreements.get(e, Agreement.SAME) for e in checked), default=Agreement.SAME
-        )
-        replay.caveats += [APPROXIMATE] * playback.is_approximate
-        replay.caveats += [EAGER] * any(internals.is_compiled(entry.callee) for entry in essential)
         if onset.subject is Subject.PARAMETER:
             replay.named[onset.subject] = dict(zip(onset.symptom.names, onset.tensors, strict=True))
-            return
+            return replay
         is_withheld = onset.subject is Subject.WITHHELD_LOSS
         replay.losses = [*map(counterpart, onset.tensors)] if is_withheld else playback.roots
-        replay.named[Subject.BUFFER] = {
-            n: counterpart(t) for n, t in self.registry.buffers().items()
-        }
-        leaves = {name: counterpart(leaf) for name, leaf in failure.leaves.items()}
-        replay.named[Subject.GRADIENT] = gradients_of(leaves)
-
-
-class _Batch:
-    """The data of a step: what enters its graph from outside."""
-
-    def __init__(self) -> None:
-        self.tensors: Named = {}
-        self._seen: set[object] = set()
-
-    def add(self, entry: Entry, playback: Playback) -> None:
-        if not (
-            entry.raised or entry.nodes or any(slot and slot.has_graph for slot in entry.results)
-        ):
-            return
-        frame = Caller.of(entry.stack[-1:]).frame
-        where = f" at {Path(frame.f_code.co_filename).name}:{frame.f_lineno}" if frame else ""
-        callee = (
-            type(entry.callee).__name__
-            if isinstance(entry.callee, nn.Module)
-            else torch_name(getattr(entry.func, "__name__", "call"))
-        )
-        for position, slot in enumerate(entry.inputs):
-            if slot.has_graph or slot in self._seen:
-                continue
-            self._seen.add(slot)
-            if is_plain(tensor := playback.value_of(slot)) and not isinstance(tensor, nn.Parameter):
-                name = unique(f"input {position} of {callee}{where}", set(self.tensors))
-                self.tensors[name] = tensor.detach().to("cpu", copy=True)
-
-
-def trace_survivors(
-    entries: list[Entry],
-    makers: set[Entry],
-    memory: set[int],
-    registry: ModuleRegistry,
-    known: LastingMarks,
-) -> None:
-    """Find where bad values that are still in use were born, and add that to `known`."""
-    tracer = Tracer(registry)
-    playback = Playback(entries, tracer)
-    # The loop may be within a checkpointed block, which counts the tensors that are saved.
-    with (
-        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved),
-        playback.running(known),
-    ):
-        with internals.unobserved():
-            needed = dependencies(entries, makers.__contains__, memory)
-        with tracer.tracing():
-            playback.play(needed, lambda entry: None)
-    with internals.unobserved():
-        for tensor in playback.confirmed:
-            known.keep(tensor, tracer.marks.of(tensor))
+        buffers, leaves = internals.tree_map(counterpart, (self.registry.buffers(), failure.leaves))
+        replay.named = {Subject.BUFFER: buffers, Subject.GRADIENT: gradients_of(leaves)}
+        return replay
 
 
 def _set_gradients_aside(leaves: Named, cleanup: ExitStack) -> None:

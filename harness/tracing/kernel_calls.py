@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..instrument import internals
 from ..instrument.norms import is_plain
+from .ops import Op, Operands, floats_in, op_of
 
 _MOST_BYTES = 64 * 2**20
 
@@ -44,6 +45,41 @@ class KernelCall:
         if not all(map(is_plain, tensors)) or sum(t.nbytes for t in tensors) > _MOST_BYTES:
             return None
         return self.mapped(lambda t: t.detach().clone())
+
+
+def kernel_call(func: Any, args: Any, kwargs: dict[str, Any]) -> KernelCall:
+    return KernelCall(str(func), dict(zip(op_of(func).arguments, args, strict=False)), kwargs)
+
+
+def call_behind(
+    result: Tensor, op: Op, call: KernelCall, before: dict[int, Tensor], results: list[Tensor]
+) -> KernelCall:
+    """The call with what `result` was computed from, as it was before the op ran."""
+    named = {**call.args, **call.kwargs}
+    lists = [value for value in named.values() if isinstance(value, list | tuple)]
+    member = next((i for items in (*lists, results) for i, t in enumerate(items) if t is result), 0)
+
+    def own(arguments: dict[str, Any]) -> dict[str, Any]:
+        return {
+            name: value[member : member + 1]
+            if op.is_listwise and isinstance(value, list | tuple)
+            else value
+            for name, value in arguments.items()
+        }
+
+    written = [n for n in op.written if any(t is result for t in floats_in(named.get(n)))]
+    output = written[0] if written else (0 if op.is_listwise else member or None)
+    call = KernelCall(call.name, own(call.args), own(call.kwargs), output)
+    return call.mapped(lambda tensor: before.get(id(tensor), tensor))
+
+
+def operands_of(op: Op, call: KernelCall) -> Operands:
+    return [
+        (name, next(floats_in(item), item))
+        for name, value in {**call.args, **call.kwargs}.items()
+        if name not in op.unread
+        for item in (value if isinstance(value, list | tuple) else [value])
+    ]
 
 
 def lines_up(operand: torch.Size, result: torch.Size) -> bool:

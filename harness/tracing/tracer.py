@@ -19,9 +19,9 @@ from ..instrument.roles import Role
 from .births import Birth, Cause, ForwardValues, Moment
 from .calls import Calls
 from .eager import eagerly
-from .kernel_calls import KernelCall
+from .kernel_calls import KernelCall, call_behind, kernel_call, operands_of
 from .lineage import Lineage, Marks
-from .ops import Op, Operands, floats_in, is_bad, op_of
+from .ops import Op, floats_in, is_bad, op_of
 from .propagation import account_for
 from .sites import Caller, Site, site_of
 
@@ -112,7 +112,7 @@ class Tracer(internals.DispatchMode):
         if written:
             results = list({id(tensor): tensor for tensor in (*results, *written)}.values())
         if bad := [tensor for tensor in results if is_bad(tensor)]:
-            self._account(op, _kernel_call(func, args, kwargs), before, results, bad)
+            self._account(op, kernel_call(func, args, kwargs), before, results, bad)
         elif isinstance(returned, float) and not math.isfinite(returned):
             self._last_number = self.marks.of(args[0])
         elif op.name == "to_copy" and not results and any(map(is_bad, floats_in(args))):
@@ -140,7 +140,7 @@ class Tracer(internals.DispatchMode):
         op, call = op_of(func), None
         site = self._site(op)[0]
         if self._focus and _is_at(site, self._focus) and not op.written:
-            call = _kernel_call(func, args, kwargs)
+            call = kernel_call(func, args, kwargs)
             names = [
                 name for name, value in call.args.items() if getattr(value, "requires_grad", 0)
             ]
@@ -182,8 +182,8 @@ class Tracer(internals.DispatchMode):
 
         accounts = []
         for result in bad:
-            own = _call_behind(result, op, call, before, results)
-            operands, calls_at = _operands(op, own), partial(_calls_at, op, own, result.shape)
+            own = call_behind(result, op, call, before, results)
+            operands, calls_at = operands_of(op, own), partial(_calls_at, op, own, result.shape)
             accounts.append(
                 account_for(result, op, operands, moment, lineage_of, _forward_values, calls_at)
             )
@@ -223,41 +223,6 @@ def _is_at(site: Site, origin: Origin) -> bool:
     return bool(
         place and (site.op, place.file, place.line) == (origin.op, origin.file, origin.line)
     )
-
-
-def _kernel_call(func: Any, args: Any, kwargs: dict[str, Any]) -> KernelCall:
-    return KernelCall(str(func), dict(zip(op_of(func).arguments, args, strict=False)), kwargs)
-
-
-def _call_behind(
-    result: Tensor, op: Op, call: KernelCall, before: dict[int, Tensor], results: list[Tensor]
-) -> KernelCall:
-    """The call with what `result` was computed from, as it was before the op ran."""
-    named = {**call.args, **call.kwargs}
-    lists = [value for value in named.values() if isinstance(value, list | tuple)]
-    member = next((i for items in (*lists, results) for i, t in enumerate(items) if t is result), 0)
-
-    def own(arguments: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: value[member : member + 1]
-            if op.is_listwise and isinstance(value, list | tuple)
-            else value
-            for name, value in arguments.items()
-        }
-
-    written = [n for n in op.written if any(t is result for t in floats_in(named.get(n)))]
-    output = written[0] if written else (0 if op.is_listwise else member or None)
-    call = KernelCall(call.name, own(call.args), own(call.kwargs), output)
-    return call.mapped(lambda tensor: before.get(id(tensor), tensor))
-
-
-def _operands(op: Op, call: KernelCall) -> Operands:
-    return [
-        (name, next(floats_in(item), item))
-        for name, value in {**call.args, **call.kwargs}.items()
-        if name not in op.unread
-        for item in (value if isinstance(value, list | tuple) else [value])
-    ]
 
 
 def _calls_at(
