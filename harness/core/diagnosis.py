@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Phase = Literal["data", "forward", "backward", "optimizer"]
+WarningKind = Literal["skipped_steps", "optimizer_state", "evaluation", "diverged"]
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,21 @@ class Peak:
 
 
 @dataclass(frozen=True)
+class RunWarning:
+    """Damage that is no failure. A run has at most one of each kind."""
+
+    kind: WarningKind
+    step: int  # at which it first showed
+    message: str
+    origin: Origin | None = None
+
+    def __str__(self) -> str:
+        from .diagnosis_text import render_warning  # which imports this module
+
+        return render_warning(self)
+
+
+@dataclass(frozen=True)
 class Diagnosis:
     """Whether training failed, and if so when, where and why. `str()` gives it as a report."""
 
@@ -72,6 +88,7 @@ class Diagnosis:
     activations: tuple[Peak, ...] = ()
     notes: tuple[str, ...] = ()
     later: tuple["Diagnosis", ...] = ()  # failures of another origin, if training went on
+    warnings: tuple[RunWarning, ...] = ()  # on finite runs too
 
     @property
     def blames_data(self) -> bool:

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from .diagnosis import Diagnosis, Element, Origin
+from .diagnosis import Diagnosis, Element, Origin, RunWarning
 from .wording import counted
 
 _WIDTH = 100
@@ -16,37 +16,36 @@ def render(diagnosis: Diagnosis) -> str:
     if diagnosis.origin:
         lines += _excerpt(diagnosis.origin)
     for label, entries in sections(diagnosis):
-        for number, entry in enumerate(entries):
-            lead = ("" if number else f"{label}: ").rjust(_LABEL)
-            prose, *commands = entry.split("\n")  # which must stay whole, to be pasted
-            lines += textwrap.wrap(
-                prose,
-                _WIDTH,
-                initial_indent=lead,
-                subsequent_indent=" " * _LABEL,
-                break_long_words=False,
-                break_on_hyphens=False,
-            )
-            lines += [" " * _LABEL + command for command in commands]
-    return "\n\n".join(["\n".join(lines), *map(render, diagnosis.later)])
+        lines += _section(label, entries)
+    warnings = map(render_warning, diagnosis.warnings)
+    return "\n\n".join(["\n".join(lines), *map(render, diagnosis.later), *warnings])
+
+
+def render_warning(warning: RunWarning) -> str:
+    origin = warning.origin
+    where = f": {_place(origin)}" if origin else ""
+    lines = [f"Warning at step {warning.step}{where} [{warning.kind}]"]
+    if origin:
+        lines += _excerpt(origin)
+    return "\n".join([*lines, *_wrapped(warning.message, " " * 4)])
 
 
 def headline(diagnosis: Diagnosis) -> str:
     if not diagnosis.failed:
-        return "All finite."
+        kinds = [warning.kind for warning in diagnosis.warnings]
+        if not kinds:
+            return "All finite."
+        return (
+            f"No step failed, but the run has {counted(len(kinds), 'warning')}: {', '.join(kinds)}."
+        )
     when = f"step {diagnosis.step}"
     if diagnosis.updates is not None and diagnosis.updates != diagnosis.step:
         when += f" (after {counted(diagnosis.updates, 'optimizer update')})"
     origin = diagnosis.origin
     if origin is None:
         return f"Non-finite at {when}, origin not found"
-    where = {
-        "data": f"bad data from {origin.op}",
-        "forward": f"{origin.op} in the forward pass",
-        "backward": f"the derivative of {origin.op} in the backward pass",
-        "optimizer": f"{origin.op} in the optimizer update",
-    }[origin.phase]
-    return f"Non-finite at {when}: {where}" + (f" [{diagnosis.kind}]" if diagnosis.kind else "")
+    kind = f" [{diagnosis.kind}]" if diagnosis.kind else ""
+    return f"Non-finite at {when}: {_place(origin)}{kind}"
 
 
 def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
@@ -72,6 +71,34 @@ def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
     ]
     filled = [(label, [entry for entry in entries if entry]) for label, entries in parts]
     return [(label, entries) for label, entries in filled if entries]
+
+
+def _section(label: str, entries: Sequence[str]) -> Iterator[str]:
+    for number, entry in enumerate(entries):
+        yield from _wrapped(entry, ("" if number else f"{label}: ").rjust(_LABEL))
+
+
+def _wrapped(entry: str, lead: str) -> Iterator[str]:
+    prose, *commands = entry.split("\n")  # which must stay whole, to be pasted
+    indent = " " * len(lead)
+    yield from textwrap.wrap(
+        prose,
+        _WIDTH,
+        initial_indent=lead,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+    yield from (indent + command for command in commands)
+
+
+def _place(origin: Origin) -> str:
+    return {
+        "data": f"bad data from {origin.op}",
+        "forward": f"{origin.op} in the forward pass",
+        "backward": f"the derivative of {origin.op} in the backward pass",
+        "optimizer": f"{origin.op} in the optimizer update",
+    }[origin.phase]
 
 
 def _excerpt(origin: Origin) -> Iterator[str]:
