@@ -16,8 +16,12 @@ def is_engine(file: str) -> bool:
 
 def is_built_in_scenario(file: str) -> bool:
     """These install inside the package, but are traced as a user's code is."""
-    packages = f"{_PACKAGE}.models", f"{_PACKAGE}.losses"
-    return any(Path(file).is_relative_to(_folder_of(package)) for package in packages)
+    return any(map(Path(file).is_relative_to, built_in_folders().values()))
+
+
+def built_in_folders() -> dict[str, Path]:
+    """Those of the built-in scenarios' code, by package."""
+    return {name: _folder_of(name) for name in (f"{_PACKAGE}.models", f"{_PACKAGE}.losses")}
 
 
 def import_root() -> Path:

@@ -49,8 +49,10 @@ GRADIENT_CHORES = [
 
 UNPICKLE_MODULE = [Patch(nn.Module, "__setstate__")]
 SET_ANOMALY_MODE = [Patch(torch, "set_anomaly_enabled")]
-SET_SEED = [Patch(torch, "manual_seed")]
+SET_SEED = [Patch(torch, "manual_seed"), Patch(torch.random, "manual_seed")]
+SET_GPU_SEED = [Patch(torch.cuda, "manual_seed"), Patch(torch.cuda, "manual_seed_all")]
 SEED_FROM_SYSTEM = [Patch(torch, "seed")]
+SAVE_FILE = [Patch(torch.serialization, "_open_zipfile_writer")]
 
 
 @contextmanager

@@ -1,0 +1,1 @@
+"""Seeing which files a run reads and writes."""
