@@ -4,12 +4,15 @@ This follows Hydra's conventions without Hydra, whose partials are slow and woul
 the user's code and its ops in every stack.
 """
 
+import os
 import pkgutil
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
-from ...core.scenario import targets
+import torch
+
+from ...core.scenario import Scenario, targets
 from ..seeding import seed_everything
 
 _SPECIAL = {"_target_", "_partial_", "_args_", "_convert_", "_recursive_"}
@@ -29,6 +32,14 @@ def build(node: Any, *args: Any) -> Any:
     if node.get("_recursive_", True):
         kwargs = build(kwargs)
     return partial(target, *args, **kwargs) if node.get("_partial_") else target(*args, **kwargs)
+
+
+def import_task(config: Scenario, device: str) -> None:
+    """Import the task's own module. What that sets in torch holds for the rest of the process."""
+    assert config.task
+    _make_deterministic(device)
+    torch.set_num_threads(config.threads)
+    import_targets({"_target_": config.task["_target_"]})
 
 
 def import_targets(config: Any) -> None:
@@ -54,3 +65,10 @@ def locate(target: str) -> Any:
             if not parent.startswith(missing.name or ""):
                 raise
         raise
+
+
+@cache
+def _make_deterministic(device: str) -> None:
+    if device == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)

@@ -47,7 +47,7 @@ def from_snapshot(spec: RunSpec, file: Path, draws_anew: bool = False) -> Findin
     with _resumed(spec, file, draws_anew) as trainer:
         step = (
             TaskStep(trainer, onset, file, keeps_batch=draws_anew)
-            if (onset := trainer.step())
+            if (onset := trainer.step_without_skipping())
             else None
         )
         return _diagnosed(step) if step else _FINITE
@@ -56,7 +56,7 @@ def from_snapshot(spec: RunSpec, file: Path, draws_anew: bool = False) -> Findin
 def symptom_of(spec: RunSpec, file: Path, draws_anew: bool = False) -> Symptom | None:
     """How the stored step fails with `spec`'s variant, if it does."""
     with _resumed(spec, file, draws_anew) as trainer:
-        onset = trainer.step()
+        onset = trainer.step_without_skipping()
         return onset.symptom if onset else None
 
 

@@ -51,7 +51,10 @@ def save(snapshot: Snapshot, path: Path) -> None:
         },
         "batch": storable(snapshot.batch),
     }
-    torch.save(content, path)
+    try:
+        torch.save(content, path)
+    except (OSError, RuntimeError):  # on a full disk, the failure still counts
+        path.unlink(missing_ok=True)
 
 
 def load(path: Path) -> Snapshot:

@@ -1,6 +1,5 @@
 """The training loop that every task shares."""
 
-import os
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -21,7 +20,7 @@ from ...instrument.registry import ModuleRegistry
 from ...instrument.state import StateIndex
 from .. import seeding
 from .batches import endless, to_device
-from .building import build, import_targets
+from .building import build, import_targets, import_task
 from .protocol import check_task, not_a_loss
 from .snapshots import Mismatch, Snapshot
 
@@ -39,8 +38,10 @@ class Trainer:
         self, config: Scenario, seed: int, device: str, sink: Callable[[Step], None] | None = None
     ) -> None:
         self.config, self.device = config, torch.device(device)
-        _reset_process(config.threads, self.device)
+        import_task(config, device)
         import_targets([config.task, config.optimizer, config.scheduler])
+        torch.set_num_threads(config.threads)
+        self._defaults = torch.get_default_dtype(), torch.is_grad_enabled()
         seeding.seed_everything(seed)
         self.task: Any = build(config.task)
         check_task(self.task)
@@ -81,6 +82,16 @@ class Trainer:
             return self._check_gradients(self.differentiate()) or self._check_update()
         except Exception as error:
             return self._suspect(error)
+
+    def step_without_skipping(self) -> Onset | None:
+        """If the loss scaler skips the step, that shows nothing. So take it again unscaled."""
+        updates = self.checker.updates
+        if (onset := self.step()) or self.checker.updates > updates:
+            return onset
+        self.rewind()
+        self.scaler.update(new_scale=1.0)
+        self.checker.steps = self.checker.recent.pop().step
+        return self.step()
 
     def differentiate(self) -> Tensor:
         """Run the forward and backward pass, and return the loss."""
@@ -172,9 +183,11 @@ class Trainer:
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
 
     def close(self) -> None:
-        """Hand on the last step, and stop any DataLoader workers."""
+        """Hand on the last step, stop any DataLoader workers, and undo the task's defaults."""
         self.checker.flush()
         self.batches.close()
+        torch.set_default_dtype(self._defaults[0])
+        torch.set_grad_enabled(self._defaults[1])
 
     def _check_gradients(self, loss: Tensor) -> Onset | None:
         if self.checker.steps == 0:  # lazy modules have only now made their tensors
@@ -226,14 +239,3 @@ def _load_tensors(task: nn.Module, stored: dict[str, Tensor], device: torch.devi
             setattr(task.get_submodule(path), key, tensor.to(device))
         except AttributeError:
             raise Mismatch(f"it has no {name}") from None
-
-
-def _reset_process(threads: int, device: torch.device) -> None:
-    """Fix the threads and determinism, and undo the defaults that a task may have changed."""
-    torch.set_num_threads(threads)
-    torch.set_default_dtype(torch.float32)
-    torch.set_grad_enabled(True)
-    if device.type == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.backends.cudnn.benchmark = False
