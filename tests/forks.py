@@ -22,5 +22,8 @@ def _script_main(question, answer, folder):
     multiprocessing.process._parent_process = None  # as in a process of its own
     multiprocessing.current_process().name = "MainProcess"
     sys.argv[1:] = [str(question), str(answer)]
+    pid = os.getpid()
     main()
     sys.stdout.flush()
+    if os.getpid() != pid:  # the script's own fork must not go on as this worker
+        os._exit(0)

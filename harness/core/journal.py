@@ -8,10 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from . import records
 from .artifacts import LAYER_NORMS
+from .diagnosis import Diagnosis
 
 STEPS = "steps.bin"
-ONSET = "onset"  # an empty file, which shows that training has failed and is being diagnosed
+# It shows that training has failed, and holds what is known so far. While an exception may yet
+# turn out to be no failure, it is empty.
+ONSET = "onset.json"
 
 _ROW = struct.Struct("<qdd?")
 _FLUSH_SECONDS = 0.5
@@ -42,6 +46,7 @@ class Journal:
     """Appends steps to `folder`, and each layer's norms to a Parquet file in `artifacts`."""
 
     def __init__(self, folder: Path, artifacts: Path | None = None) -> None:
+        self._onset = folder / ONSET
         self._steps = (folder / STEPS).open("ab", buffering=0)
         self._layers = _LayerTable(artifacts / LAYER_NORMS) if artifacts else None
         self._unwritten = bytearray()
@@ -65,9 +70,24 @@ class Journal:
             self._flush()
             self._flush_at = now + _FLUSH_SECONDS
 
+    def mark_onset(self, known: Diagnosis | None) -> None:
+        """Have the failure count even if its diagnosis is killed."""
+        self._flush()
+        if known:
+            records.save(known, self._onset)
+        else:
+            self._onset.touch()
+
     def _flush(self) -> None:
         while self._unwritten:
             del self._unwritten[: self._steps.write(self._unwritten)]
+
+
+def read_onset(folder: Path) -> Diagnosis | None:
+    try:
+        return records.load(Diagnosis, folder / ONSET)
+    except (OSError, ValueError):
+        return None
 
 
 def count_rows(folder: Path) -> int:

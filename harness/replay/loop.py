@@ -39,7 +39,7 @@ class LoopDiagnoser:
         how_to_trace: Callable[[int], str],
         sink: Callable[[Step], None] | None = None,
         trace_from: int | None = None,
-        on_onset: Callable[[], None] = lambda: None,
+        on_onset: Callable[[Onset], None] = lambda _: None,
     ) -> None:
         self.checker = StepChecker(sink)
         self._recorder = Recorder(self._trace_survivors)
@@ -64,7 +64,7 @@ class LoopDiagnoser:
             self.failed(failure)
 
     def failed(self, failure: Failure) -> None:
-        self._on_onset()
+        self._on_onset(failure.onset)
         if self._tracer:
             finding = diagnose_traced(failure.onset, self.checker, self._tracer)
         else:

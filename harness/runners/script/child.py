@@ -1,17 +1,17 @@
 """The process in which a script runs."""
 
-import os
 import sys
 import traceback
 from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 from ...core import records
 from ...core.diagnosis import Diagnosis
 from ...core.errors import UsageError, describe
 from ...core.files import is_engine
-from ...core.journal import ONSET, Journal, Step
+from ...core.journal import Journal, Step
 from ...core.wording import counted
 from ...instrument.checks import Onset, Subject
 from ...instrument.discovery import discovering_modules
@@ -20,10 +20,13 @@ from ...instrument.registry import ModuleRegistry
 from ...replay.diagnose import Finding
 from ...replay.loop import LoopDiagnoser
 from ...replay.reproducer import save_evidence
+from ..files.tracking import tracked
+from ..onset import mark_onset
 from ..provenance import runtime_provenance
 from . import score
 from .as_main import run_as_main
 from .entropy import repeatable
+from .exits import ScriptProcess
 from .failures import FailureLog
 from .guards import compile_guarded
 from .protocol import Answer, Request
@@ -40,6 +43,7 @@ class _WatchedScript:
         self._failures = FailureLog()
         self._stopped_at: int | None = None
         self._stack = ExitStack()
+        self._process = ScriptProcess()
         self._registry = ModuleRegistry()
         self._loop = LoopDiagnoser(
             self._registry,
@@ -55,7 +59,10 @@ class _WatchedScript:
         if request.journal:
             artifacts = Path(request.artifacts) if request.artifacts else None
             self._journal = stack.enter_context(Journal(Path(request.journal), artifacts))
-        self._seeding = stack.enter_context(repeatable(request.seed))
+        if request.tracking:
+            stack.enter_context(tracked(request.tracking))
+        stack.enter_context(self._process.intercepting_exit(self._exits_outright))
+        self._seeding = stack.enter_context(repeatable(request.seed, request.overrides_seed))
         stack.enter_context(discovering_modules(self._registry))
         stack.enter_context(self._loop.watching())
         crash: BaseException | None = None
@@ -68,13 +75,26 @@ class _WatchedScript:
             crash = (stop.__context__ or stop) if stop.code or may_come_from_nan(stop) else None
         except Exception as error:
             crash = error
+        if self._process.is_fork:  # of os.fork(), which comes back here as its parent does
+            if crash:
+                raise crash
+            return
+        self._conclude(crash)
+
+    def _exits_outright(self, status: int) -> None:
+        self._conclude(SystemExit(status) if status else None)
+
+    def _conclude(self, crash: BaseException | None) -> None:
         if self._stopped_at is None:
             with suppress(_Stop):
                 self._loop.conclude(crash)
         self._answer(crash if self._stopped_at is None else None)
 
     def _answer(self, crash: BaseException | None) -> None:
-        self._stack.close()
+        if not self._process.is_fork:  # which shares its parent's files
+            self._stack.close()
+            if self._answer_file.exists():  # a fork has failed
+                return
         checker, first = self._loop.checker, self._failures.first
         if first and self._request.evidence:
             save_evidence(first, Path(self._request.evidence))
@@ -98,30 +118,31 @@ class _WatchedScript:
 
     def _record(self, step: Step) -> None:
         if self._stopped_at is None or step.step <= self._stopped_at:
-            if self._journal:
+            if self._journal and not self._process.is_fork:
                 self._journal.write(step)
         else:
             self._exit()
 
-    def _mark_onset(self) -> None:
+    def _mark_onset(self, onset: Onset) -> None:
         if self._stopped_at is not None:
             self._exit()
-        if self._request.journal:
-            Path(self._request.journal, ONSET).touch()
+        if self._journal and not self._process.is_fork:
+            mark_onset(self._journal, onset, self._loop.checker)
 
     def _failed(self, finding: Finding, onset: Onset) -> None:
         self._failures.add(finding)
+        if self._process.is_fork:
+            self._exit()
         if self._request.keep_going and onset.subject in (Subject.LOSS, Subject.GRADIENT):
             return
         self._stopped_at = self._loop.checker.steps - 1
         raise _Stop
 
-    def _exit(self) -> None:
-        """The script has swallowed `_Stop`, and is training on."""
+    def _exit(self) -> NoReturn:
+        """For where `_Stop` cannot end the script: it was swallowed, or this is a fork."""
         self._journal, self._stopped_at = None, sys.maxsize
         self._answer(None)
-        sys.stdout.flush()
-        os._exit(0)
+        self._process.end()
 
 
 def _traceback(crash: BaseException) -> str:

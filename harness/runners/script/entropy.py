@@ -1,4 +1,4 @@
-"""Giving a script that sets no seed one that can be passed again."""
+"""Giving a script a seed that can be passed again."""
 
 import multiprocessing
 import random
@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...instrument.patches import SEED_FROM_SYSTEM, SET_SEED, Patch, intercepted
+from ...instrument.patches import SEED_FROM_SYSTEM, SET_GPU_SEED, SET_SEED, Patch, intercepted
 from ..seeding import derive, seed_everything
 
-_SEEDERS = [Patch(np.random, "seed"), Patch(np.random, "default_rng"), Patch(random, "seed")]
+_GLOBAL_SEEDERS = [*SET_SEED, Patch(np.random, "seed"), Patch(random, "seed")]
+_SEEDERS = [*_GLOBAL_SEEDERS, Patch(np.random, "default_rng")]
 
 
 @dataclass
@@ -23,10 +24,14 @@ class Seeding:
 
 
 @contextmanager
-def repeatable(seed: int) -> Iterator[Seeding]:
-    """Seed every generator, and derive from `seed` what would come from the operating system."""
+def repeatable(seed: int, overrides: bool = False) -> Iterator[Seeding]:
+    """Seed every generator, and derive from `seed` what would come from the operating system.
+
+    With `overrides`, seeds that the script gives the global generators are mixed with `seed` too.
+    """
     seed_everything(seed)
     draws, seeding = count(), Seeding()
+    manual_seed = torch.manual_seed
 
     def fresh_bits(*_: object) -> int:
         # Forked workers must not all draw alike.
@@ -41,12 +46,18 @@ def repeatable(seed: int) -> Iterator[Seeding]:
         seeding.is_set_by_script = True
         return original(*args, **kwargs)
 
+    def mix_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = next(iter([*args, *kwargs.values()]), None)
+        return original(None if given is None else derive(seed, str(given)))
+
     def reseed_torch(_: object) -> int:
-        return torch.random.manual_seed(fresh_bits()).initial_seed()
+        return manual_seed(fresh_bits()).initial_seed()
 
     with ExitStack() as stack:
         stack.enter_context(intercepted([Patch(np.random.bit_generator, "randbits")], fresh_bits))
         stack.enter_context(intercepted([Patch(random.Random, "seed")], seed_python))
         stack.enter_context(intercepted(SEED_FROM_SYSTEM, reseed_torch))
-        stack.enter_context(intercepted(SET_SEED + _SEEDERS, set_seed))
+        stack.enter_context(intercepted(_SEEDERS, set_seed))
+        if overrides:
+            stack.enter_context(intercepted(_GLOBAL_SEEDERS + SET_GPU_SEED, mix_seed))
         yield seeding

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from ...core.diagnosis import Diagnosis
+from ..files.tracking import Tracking
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Request:
     evidence: str | None = None  # and the one for the failing batch and the reproducer
     trace_from: int | None = None
     keep_going: bool = False
+    overrides_seed: bool = False
+    tracking: Tracking | None = None
 
     def how_to_trace(self, step: int) -> str:
         trace = ["--trace-from", str(step)] if step else ["--trace-all"]

@@ -8,12 +8,13 @@ from pathlib import Path
 from ...core import artifacts
 from ...core.diagnosis import Diagnosis
 from ...core.errors import describe
-from ...core.journal import ONSET, Journal
+from ...core.journal import Journal
 from ...core.runs import SAFE, RunResult, RunSpec, judge_finite
 from ...instrument.checks import Onset, StepChecker
 from ...replay.diagnose import Finding
 from ...replay.reproducer import save_evidence
 from ...tracing.attribution import untraced
+from ..onset import mark_onset
 from ..provenance import runtime_provenance
 from . import postmortem
 from .snapshots import Mismatch
@@ -42,6 +43,7 @@ def run_task(spec: RunSpec, folder: Path) -> RunResult:
             finding = _complete(spec, training, onset, files / artifacts.SNAPSHOT)
             checker.record_failure(onset)
             checker.flush()
+            journal.mark_onset(finding.diagnosis)
             save_evidence(finding, files)
             diagnosis, cured = _try_safe(spec, finding.diagnosis, files / artifacts.SNAPSHOT)
             result = replace(result, outcome="nonfinite", diagnosis=diagnosis, cured=cured)
@@ -53,10 +55,12 @@ def _train(spec: RunSpec, folder: Path, journal: Journal) -> _Training:
         onset = trainer.train(until=spec.effective.steps or 0)
         if onset is None:
             return _Training(trainer.checker, trainer.score())
-        (folder / ONSET).touch()
+        mark_onset(journal, onset, trainer.checker)
         finding = postmortem.from_live_trainer(
             trainer, onset, folder / artifacts.FOLDER / artifacts.SNAPSHOT
         )
+    if finding:
+        journal.mark_onset(finding.diagnosis)
     if onset.error:
         traceback.clear_frames(onset.error.__traceback__)
     return _Training(trainer.checker, None, replace(onset, tensors=()), finding)
