@@ -19,6 +19,7 @@ class Origin:
     kernel: str | None = None  # the low-level op, inside `op` or its derivative
     source: tuple[str, ...] = ()  # the lines up to and including `line`
     called_from: str | None = None  # the user's own line, if `file` belongs to a library
+    caller_source: tuple[str, ...] = ()  # the lines up to and including that one
 
     @property
     def site(self) -> str:
@@ -89,6 +90,9 @@ class Diagnosis:
     notes: tuple[str, ...] = ()
     later: tuple["Diagnosis", ...] = ()  # failures of another origin, if training went on
     warnings: tuple[RunWarning, ...] = ()  # on finite runs too
+    given: tuple[str, ...] = ()  # what the user's code passed, if the op is deep within that call
+    came_from: str | None = None  # the source of the 0, or other finite value, that broke the op
+    logged_as: str | None = None  # under accumulation, the step and loss as a log counts them
 
     @property
     def blames_data(self) -> bool:

@@ -58,9 +58,12 @@ def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
     element = diagnosis.element
     parts: list[tuple[str, Sequence[str | None]]] = [
         ("symptom", [diagnosis.symptom]),
+        ("in your log", [diagnosis.logged_as]),
+        ("given", diagnosis.given),
         ("value", [_value(element) if element else None]),
         ("operands", _operands(element, diagnosis.origin) if element else ()),
         ("input", [diagnosis.bad_input]),
+        ("from", [diagnosis.came_from]),
         ("why", [diagnosis.mechanism]),
         ("fix", [diagnosis.fix]),
         ("path", diagnosis.path),
@@ -102,12 +105,19 @@ def _place(origin: Origin) -> str:
 
 
 def _excerpt(origin: Origin) -> Iterator[str]:
-    yield f"  --> {origin.site}" + (f", in module {origin.module}" if origin.module else "")
+    """If the origin is in a library, the user's own line comes first."""
     if origin.called_from:
-        yield f"      called from {origin.called_from}"
-    for number, line in enumerate(origin.source, origin.line - len(origin.source) + 1):
-        yield f"{'>' if number == origin.line else ' '} {number:>4} | {line}".rstrip()
+        yield f"  --> {origin.called_from}"
+        yield from _numbered(origin.caller_source, int(origin.called_from.rpartition(":")[2]))
+    lead = "  in the library at" if origin.called_from else "  -->"
+    yield f"{lead} {origin.site}" + (f", in module {origin.module}" if origin.module else "")
+    yield from _numbered(origin.source, origin.line)
     yield ""
+
+
+def _numbered(source: Sequence[str], last: int) -> Iterator[str]:
+    for number, line in enumerate(source, last - len(source) + 1):
+        yield f"{'>' if number == last else ' '} {number:>4} | {line}".rstrip()
 
 
 def _operands(element: Element, origin: Origin | None) -> list[str]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.errors import describe
 from ..core.journal import Step
+from .history import History
 from .norms import measure
 from .registry import Named
 
@@ -69,6 +70,7 @@ class StepChecker:
         self.updates = 0
         self.skipped_steps = 0
         self.recent: deque[Step] = deque(maxlen=_RECENT_STEPS)
+        self.history = History()
         self._sink = sink
         self._unsent = False
 
@@ -130,6 +132,7 @@ class StepChecker:
     def _record(self, step: Step) -> None:
         self.flush()
         self.recent.append(step)
+        self.history.add_step(step)
         self._unsent = True
         self.steps += 1
 

@@ -73,6 +73,10 @@ class ModuleRegistry:
         name: str = self._names.get(module) or type(module).__name__
         return name
 
+    def name_of_weight(self, tensor: Tensor) -> str | None:
+        name: str | None = self._names.get(tensor)
+        return name
+
     def buffers(self) -> Named:
         """The floating-point buffers, but for those that were non-finite when first seen."""
         watched = {}

@@ -242,6 +242,7 @@ class Session:
         if self._recorder.is_replaying:
             return
         try:
+            self._checker.history.add_update(optimizer)
             weights = self._registry.weights(self.adopt(optimizer))
             if self._checker.steps and (onset := self._checker.after_update(weights.finite)):
                 stack = record_stack(sys._getframe(1))

@@ -52,6 +52,7 @@ class Trainer:
         self.scheduler = build(config.scheduler, self.optimizer) if config.scheduler else None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=config.precision == "fp16")
         self.registry, self.checker = ModuleRegistry(self.task), StepChecker(sink)
+        self.checker.history.add_optimizer(self.optimizer)
         # Variants whose building takes different draws still share those of training.
         seeding.seed_everything(seeding.derive(seed, "training"))
         generator = torch.Generator().manual_seed(seeding.derive(seed, "batches"))
