@@ -5,11 +5,11 @@ The names below, the safe ops in `harness.losses` and the command line are the p
 
 from pathlib import Path
 
-from .core.diagnosis import Diagnosis, NonFiniteError
+from .core.diagnosis import Diagnosis, NonFiniteError, TrainingWarning
 from .runners.script.score import log_score
 from .runners.watch import watch
 
-__all__ = ["Diagnosis", "NonFiniteError", "log_score", "watch"]
+__all__ = ["Diagnosis", "NonFiniteError", "TrainingWarning", "log_score", "watch"]
 
 # In a checkout, conf/, models/, losses/ and app/ lie beside this package, not in it.
 if not (Path(__file__).parent / "conf").is_dir():

@@ -38,7 +38,7 @@ def run(options: Namespace) -> int:
             f"{script} crashed after {counted(answer.steps, 'finite step')}, and no NaN or "
             f"infinity was found to be the cause: {answer.crash}"
         )
-    if not diagnosis.failed and answer.steps == 0:
+    if not diagnosis.failed and answer.steps == answer.skipped_steps == 0:
         raise UsageError(
             f"{script} never called backward(), so there was no step to watch. Give it the "
             "arguments that make it train, in this process and not in one that it starts."

@@ -107,6 +107,14 @@ class Diagnosis:
         return render(self)
 
 
+class TrainingWarning(RuntimeWarning):
+    """Issued by `watch` for damage that makes no step fail."""
+
+    def __init__(self, warning: RunWarning) -> None:
+        super().__init__(warning)
+        self.warning = warning
+
+
 class NonFiniteError(FloatingPointError):
     """Raised by `watch` at the step where training turns NaN or infinite."""
 

@@ -3,23 +3,26 @@
 import enum
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from ..core.errors import describe
 from ..core.journal import Step
+from .damage import Damage
 from .history import History
 from .norms import measure
 from .registry import Named
 
 _RECENT_STEPS = 6
+_MOST_HELD = 256  # steps
 
 
 class Subject(enum.Enum):
     LOSS = enum.auto()
-    WITHHELD_LOSS = enum.auto()  # the loop's own check kept it from `backward()`, and gave up
+    WITHHELD_LOSS = enum.auto()  # the loop's own check kept it from `backward()`
+    OUTPUT = enum.auto()  # of a model or a loss function, outside training
     BUFFER = enum.auto()
     GRADIENT = enum.auto()
     PARAMETER = enum.auto()
@@ -40,6 +43,8 @@ class Symptom:
                 return f"the loss is {self.detail}"
             case Subject.WITHHELD_LOSS:
                 return "its own check stopped it at a non-finite loss"
+            case Subject.OUTPUT:
+                return f"{self.detail} is not finite"
             case Subject.EXCEPTION:
                 return self.detail
         noun = "the gradient of" if self.subject is Subject.GRADIENT else self.subject.name.lower()
@@ -68,25 +73,32 @@ class StepChecker:
     def __init__(self, sink: Callable[[Step], None] | None = None) -> None:
         self.steps = 0
         self.updates = 0
-        self.skipped_steps = 0
         self.recent: deque[Step] = deque(maxlen=_RECENT_STEPS)
         self.history = History()
+        self.damage = Damage(self.history.rates)
+        self.is_holding = False  # the records back, while they may yet change
         self._sink = sink
-        self._unsent = False
+        self._unsent: list[Step] = []
+
+    @property
+    def skipped_steps(self) -> int:
+        return self.damage.skips.counts.total()
 
     def after_backward(
         self,
-        loss: Tensor,
+        loss: Tensor | None,
         gradients: Named,
         buffers: Named,
         scale: float = 1.0,
         other_gradients: Named | None = None,
         earlier_weights: Named | None = None,
+        site: Hashable = None,
     ) -> Onset | None:
         """Check and record a step. `other_gradients` are checked, but are no part of the norm.
 
-        While the loss `scale` is above 1, a bad gradient only makes the scaler skip the step. If
+        A bad gradient may yet be dropped, so its step counts as failed only by `record_failure`. If
         anything is bad and so are the `earlier_weights`, the step before is the one that failed.
+        The `site` of the call helps to tell a run's losses apart.
         """
         every = {**gradients, **other_gradients} if other_gradients else gradients
         values = measure([*every.values(), *buffers.values()], loss)
@@ -99,7 +111,10 @@ class StepChecker:
                 return onset
             onset = self._first_bad(values, loss, every, buffers, scale)
         total = math.nan if math.isnan(sum(norms)) else math.hypot(*norms)
-        self._record(Step(self.steps, values[-1], total, onset is not None, [*gradients], norms))
+        has_failed = onset is not None and onset.subject is not Subject.GRADIENT
+        layers, value = [*gradients], math.nan if loss is None else values[-1]
+        self._record(step := Step(self.steps, value, total, has_failed, layers, norms))
+        self.damage.after_backward((site, *layers[:1]), step)
         return onset
 
     def after_update(self, weights: Named) -> Onset | None:
@@ -107,7 +122,7 @@ class StepChecker:
         norms = measure(list(weights.values()))
         if math.isfinite(sum(norms)) or not (bad := _bad(weights, norms)):
             return None
-        self.recent[-1] = self.recent[-1]._replace(nonfinite=True)
+        self._mark_failed(self.steps - 1)
         return _onset(self.steps - 1, Subject.PARAMETER, bad)
 
     def raised(self, error: BaseException) -> Onset:
@@ -116,40 +131,65 @@ class StepChecker:
         symptom = Symptom(Subject.EXCEPTION, (type(error).__name__,), text)
         return Onset(self.steps, symptom, error=error)
 
-    def gave_up(self, losses: Sequence[Tensor]) -> Onset:
-        return Onset(self.steps, Symptom(Subject.WITHHELD_LOSS), losses)
+    def check_ahead(self, loss: Tensor, gradients: Named) -> Onset | None:
+        """Check a part of the coming step, without recording it."""
+        return self._first_bad(measure([*gradients.values()], loss), loss, gradients, {}, 1.0)
 
     def record_failure(self, onset: Onset) -> None:
-        """Give a step that failed before its backward pass its record too."""
+        """A step that failed before its backward pass gets its record too."""
         if onset.step == self.steps:
-            self._record(Step(self.steps, nonfinite=True))
+            self._record(Step(self.steps))
+        self._mark_failed(onset.step)
+
+    def count_anew(self) -> None:
+        """What were taken for steps were none. Once some have been sent, the count goes on."""
+        if len(self._unsent) == self.steps:
+            self.steps = self.updates = 0
+            self.recent.clear()
+            self.history.forget_steps()
+            self._unsent.clear()
 
     def flush(self) -> None:
-        if self._unsent and self._sink:
-            self._sink(self.recent[-1])
-        self._unsent = False
+        unsent, self._unsent = self._unsent, []
+        if self._sink:
+            for step in unsent:
+                self._sink(step)
 
     def _record(self, step: Step) -> None:
-        self.flush()
+        if not self.is_holding or len(self._unsent) == _MOST_HELD:
+            self.flush()
         self.recent.append(step)
         self.history.add_step(step)
-        self._unsent = True
+        self._unsent.append(step)
         self.steps += 1
 
+    def _mark_failed(self, number: int) -> None:
+        for steps in (self.recent, self._unsent):
+            for index, step in enumerate(list(steps)):
+                if step.step == number:
+                    steps[index] = step._replace(nonfinite=True)
+
     def _first_bad(
-        self, values: list[float], loss: Tensor, gradients: Named, buffers: Named, scale: float
+        self,
+        values: list[float],
+        loss: Tensor | None,
+        gradients: Named,
+        buffers: Named,
+        scale: float,
     ) -> Onset | None:
-        if not math.isfinite(values[-1]):
+        if loss is not None and not math.isfinite(values[-1]):
             return Onset(
                 self.steps, Symptom(Subject.LOSS, detail=str(values[-1])), [loss], scale=scale
             )
-        if bad := _bad(buffers, values[len(gradients) : -1]):
+        if bad := _bad(buffers, values[len(gradients) :][: len(buffers)]):
             return _onset(self.steps, Subject.BUFFER, bad, scale)
         if bad := _bad(gradients, values[: len(gradients)]):
-            if scale <= 1:
-                return _onset(self.steps, Subject.GRADIENT, bad, scale)
-            self.skipped_steps += 1
+            return _onset(self.steps, Subject.GRADIENT, bad, scale)
         return None
+
+
+def find_bad(tensors: Named) -> Named:
+    return _bad(tensors, measure(list(tensors.values())))
 
 
 def _bad(tensors: Named, norms: Sequence[float]) -> Named:

@@ -25,6 +25,10 @@ class History:
         self._start = self._end = 0  # of the steps since the last update
         self._loss = 0.0
 
+    def forget_steps(self) -> None:
+        self.first, self._start, self._end, self._loss = None, 0, 0, 0.0
+        self.updates.clear()
+
     def add_step(self, step: Step) -> None:
         self.first = self.first or step
         self._end, self._loss = step.step + 1, self._loss + step.loss

@@ -78,6 +78,12 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_making_a_graph() -> bool:
+    """Under `jit.trace` or `make_fx`, any op of the engine's would become part of the program."""
+    proxy = torch._C._TorchDispatchModeKey.PROXY
+    return torch._C._is_tracing() or torch._C._get_dispatch_mode(proxy) is not None
+
+
 def is_compiled(callee: Any) -> bool:
     """Whether `torch.compile` made the function, or has got at any part of the module."""
     parts = callee.modules() if isinstance(callee, nn.Module) else [callee]
@@ -96,6 +102,14 @@ def own_buffers(module: nn.Module) -> Any:
 
 def own_parameters(module: nn.Module) -> Any:
     return module._parameters
+
+
+def has_own_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
+    return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
+
+
+def is_loss_module(module: object) -> bool:
+    return isinstance(module, nn.modules.loss._Loss)
 
 
 def metadata_of(node: Any) -> dict[str, Any]:
@@ -120,6 +134,13 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The plain tensor within the wrappers of `torch.func`, which is what a dispatch mode sees."""
+    while is_transformed(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
 
 
 def is_zero_tensor(tensor: Tensor) -> bool:
@@ -159,5 +180,5 @@ def saved_tensors(node: Node, names: Iterable[str]) -> dict[str, Tensor]:
         if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is None:
             tensor = getattr(node, f"_saved_{name}")
             if isinstance(tensor, Tensor):
-                found[name] = tensor
+                found[name] = unwrapped(tensor)
     return found

@@ -43,5 +43,16 @@ def leaves_of(roots: Iterable[Any]) -> list[Tensor]:
     return leaves
 
 
+def nodes_of(roots: Iterable[Tensor]) -> set[int]:
+    """The numbers of the backward nodes below `roots`. Graphs that share one overlap."""
+    stack: list[Any] = [node for node in map(node_of, roots) if node]
+    seen = set(stack)
+    while stack:
+        children = {child for child, _ in stack.pop().next_functions if child} - seen
+        seen |= children
+        stack += children
+    return {internals.node_number(node) for node in seen if node.next_functions}
+
+
 def gradients_of(tensors: Named) -> Named:
     return {name: grad for name, tensor in tensors.items() if (grad := tensor.grad) is not None}

@@ -21,6 +21,9 @@ class Patch(NamedTuple):
 
 # The events of a step.
 BACKWARD = [Patch(Tensor, "backward"), Patch(torch.autograd, "backward")]
+AUTOGRAD_GRAD = [Patch(torch.autograd, "grad")]
+FUNC_GRAD = [Patch(eager_transforms, "grad_and_value_impl")]
+MAKE_OPTIMIZER = [Patch(torch.optim.Optimizer, "__init__")]
 SCALE_LOSS = [Patch(GradScaler, "scale")]
 FETCH_BATCH = [
     Patch(fetch._MapDatasetFetcher, "fetch"),
@@ -31,7 +34,8 @@ FETCH_BATCH = [
 CALL_MODULE = [Patch(nn.Module, "__call__")]
 CALL_TORCHSCRIPT = [Patch(torch.ScriptFunction, "__call__"), Patch(torch.ScriptMethod, "__call__")]
 APPLY_FUNCTION = [Patch(torch.autograd.Function, "apply")]
-APPLY_TRANSFORM = [Patch(apis, "vmap_impl"), Patch(eager_transforms, "grad_and_value_impl")]
+APPLY_TRANSFORM = [Patch(apis, "vmap_impl")]
+MAKE_JACOBIAN = [Patch(torch.func, name) for name in ("jacrev", "jacfwd", "hessian")]
 COMPILE = [Patch(torch, "compile")]
 
 # It makes a tensor, and no function mode sees it.
@@ -46,6 +50,9 @@ GRADIENT_CHORES = [
     Patch(GradScaler, "unscale_"),
     Patch(GradScaler, "update"),
 ]
+
+# Layers ask this before they take a fused path, and any function mode makes it say no to that.
+HAS_TORCH_FUNCTION = [Patch(torch.overrides, "has_torch_function")]
 
 UNPICKLE_MODULE = [Patch(nn.Module, "__setstate__")]
 SET_ANOMALY_MODE = [Patch(torch, "set_anomaly_enabled")]

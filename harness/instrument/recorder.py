@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from threading import get_ident
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -28,25 +28,36 @@ _PLAIN_CALL = Traits(Effect.NONE)
 _NOT_PLAIN = {"out", "inplace", "generator"}  # arguments that give any op an effect
 
 
+class Onlooker(Protocol):
+    """It is shown the outermost ops that it asks for, once they have run."""
+
+    ops: set[Callable[..., Any]]
+    wants_scalars: bool  # all ops that give one
+
+    def after_op(self, func: Callable[..., Any], args: Any, returned: Any) -> None: ...
+
+
 class Recorder:
     """Keeps each outermost call on its `tape`, on the thread that started it."""
 
     def __init__(self, on_bad_values: OnBadValues) -> None:
         self.tape = Tape(on_bad_values)
         self.is_on = False  # as it also is within a call
+        self.is_taping = True  # else calls are only shown to the onlooker
         self.is_replaying = self.is_fetching = False
         self.step = 0
         self.callees = Callees()
         self.open_call: Entry | None = None  # the whole call that is running
         self._on_bad_values = on_bad_values
         self._before_forward = True
+        self._onlooker: Onlooker
         self._mode = _Mode(self)
         self._thread, self._process = get_ident(), os.getpid()
         self._inherited: list[Tape] = []
         self._installed: ExitStack | None = None
 
-    def start(self) -> None:
-        self._installed = ExitStack()
+    def start(self, onlooker: Onlooker) -> None:
+        self._onlooker, self._installed = onlooker, ExitStack()
         self._installed.enter_context(internals.under_other_modes(self._mode))
         self.is_on = True
 
@@ -120,13 +131,20 @@ class Recorder:
             return func(*args, **kwargs)
         self.is_on = False
         try:
-            return self._record_op(func, traits, args, kwargs)
+            if self.is_taping:
+                returned = self._record_op(func, traits, args, kwargs)
+            else:
+                returned = func(*args, **kwargs)
+            onlooker = self._onlooker
+            if func in onlooker.ops or (onlooker.wants_scalars and _is_scalar(returned)):
+                onlooker.after_op(func, args, returned)
+            return returned
         finally:
             self.is_on = True
 
     def record_unseen_op(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """For a function that no mode sees."""
-        if not self.can_record():
+        if not (self.is_taping and self.can_record()):
             return func(*args, **kwargs)
         return self.unrecorded(self._record_op, func, _PLAIN_CALL, args, kwargs)
 
@@ -136,14 +154,22 @@ class Recorder:
             return func(*args, **kwargs)
         resume = self.pause()
         try:
+            return self.record_paused(func, args, kwargs)
+        finally:
+            resume()
+
+    def record_paused(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """The same, for a caller that has paused recording itself."""
+        if not self.is_taping:
+            return func(*args, **kwargs)
+        try:
             return self._record_whole(func, args, kwargs)
         finally:
             self.open_call = None
-            resume()
 
     def record_backward(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Entry | None:
         """The entry whose replay leads up to this backward pass: its own, or a call around it."""
-        if not self.can_record():
+        if not (self.is_taping and self.can_record()):
             return self.open_call if get_ident() == self._thread else None
         with internals.without_function_modes():
             self.tape.append(entry := self._entry(func, _PLAIN_CALL, args, kwargs))
@@ -262,6 +288,11 @@ class _Mode(TorchFunctionMode):
         if is_compiling():
             return func(*args, **(kwargs or {}))
         return self._recorder.record_op(func, args, kwargs or {})
+
+
+def _is_scalar(value: Any) -> bool:
+    with internals.without_function_modes():
+        return isinstance(value, Tensor) and value.ndim == 0
 
 
 def _is_bad_number(value: Any) -> bool:

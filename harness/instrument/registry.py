@@ -10,7 +10,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import internals
-from .norms import has_nan, is_finite
+from .norms import has_nan, is_finite, is_plain
 
 Named = dict[str, Tensor]
 
@@ -99,6 +99,17 @@ class ModuleRegistry:
                 self._weight_sets.clear()
             self._weight_sets[key] = self._name_weights(tensors)
         return self._weight_sets[key]
+
+    def name_like(self, tensors: Sequence[Tensor]) -> Named:
+        """Name `tensors` in their own order. One that shares a weight's memory gets its name."""
+        weights = [t for t in self._names if isinstance(t, Tensor) and is_plain(t)]
+        names = {weight.data_ptr(): self._names[weight] for weight in weights}
+        taken: set[str] = set()
+        found = [names.get(t.data_ptr()) if is_plain(t) else None for t in tensors]
+        return {
+            unique(name or f"tensor{list(tensor.shape)}", taken): tensor
+            for name, tensor in zip(found, tensors, strict=True)
+        }
 
     def _name_weights(self, tensors: Sequence[Tensor]) -> Weights:
         named: Named = {}

@@ -1,11 +1,9 @@
 """The session that watches a loop which is not ours, through its calls of torch."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,51 +15,26 @@ from torch.optim.optimizer import (
 )
 
 from . import internals, patches
-from .checks import Onset, StepChecker, Subject
-from .entries import Entry
-from .exceptions import may_come_from_nan
-from .leaves import gradients_of, leaves_of, roots_of
-from .norms import is_finite
+from .checks import StepChecker
+from .failures import Listener
+from .leaves import leaves_of, node_of, roots_of
 from .patches import intercepted
 from .recorder import Recorder
-from .registry import ModuleRegistry, Named
-from .roles import Stack, record_stack
-
-
-@dataclass(frozen=True)
-class Failure:
-    """An onset, with what it takes to replay its step from the tape."""
-
-    onset: Onset
-    last_call: Entry | None = None  # that ran the backward pass, or raised
-    leaves: Named = field(default_factory=dict)  # of that backward pass
-    optimizer: Optimizer | None = None  # whose update spoilt the weights
-    optimizer_stack: Stack = field(default_factory=list)
-
-
-class Listener(Protocol):
-    def failed(self, failure: Failure) -> None: ...
-    def stepped(self) -> None: ...
+from .registry import ModuleRegistry
+from .steps import LoopSteps, Unit
 
 
 class Session:
-    """Records the loop, counts each `backward()` as a step, and checks steps and updates.
-
-    If the listener returns from a failure, the loop goes on, without that step's bad gradients.
-    """
+    """Records the loop, and tells its `steps` of each gradient and update."""
 
     def __init__(
         self, registry: ModuleRegistry, checker: StepChecker, recorder: Recorder, listener: Listener
     ) -> None:
+        self.steps = LoopSteps(registry, checker, recorder, listener)
         self._registry, self._checker, self._recorder = registry, checker, recorder
         self._listener = listener
         self._leaves: list[Tensor] | None = None  # a list during a backward pass
-        self._scaled: tuple[Any, float] | None = None
-        self._optimized: set[int] = set()
-        self._trained: Named = {}  # the last step's weights
-        self._others: Named = {}  # and its other leaves
         self._updating: tuple[int, Callable[[], None]] | None = None  # who, and how to resume
-        self._has_failed = False  # at the last backward pass
 
     @contextmanager
     def installed(self) -> Iterator[None]:
@@ -70,6 +43,10 @@ class Session:
         with ExitStack() as stack:
             for targets, around in [
                 (patches.BACKWARD, eager(self._backward)),
+                (patches.AUTOGRAD_GRAD, self._autograd_grad),
+                (patches.FUNC_GRAD, self._func_grad),
+                (patches.MAKE_OPTIMIZER, self._make_optimizer),
+                (patches.MAKE_JACOBIAN, self._make_jacobian),
                 (patches.SCALE_LOSS, eager(self._scale)),
                 (patches.FETCH_BATCH, self._fetch),
                 (patches.CALL_MODULE, self._call_module),
@@ -84,31 +61,12 @@ class Session:
             stack.enter_context(without_anomaly_mode())
             stack.callback(self._checker.flush)
             stack.callback(recorder.stop)
-            recorder.start()
+            stack.callback(self.steps.guards.close)
+            recorder.start(self.steps.lookout)
             yield
 
-    def adopt(self, optimizer: Optimizer) -> list[Tensor]:
-        """Count the optimizer's tensors as weights, and return them."""
-        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-        self._optimized.update(map(id, weights))
-        return weights
-
-    def find_last_failure(self, error: BaseException | None) -> Failure | None:
-        """One that only shows now that the loop has ended, or that `error` may turn out to be."""
-        if onset := self._recorder.unrecorded(self._check_weights):
-            return Failure(onset)
-        if error is None or not self._recorder.unrecorded(may_come_from_nan, error):
-            return None
-        raisers = [e for e in self._recorder.tape.entries if e.raised == (type(error), id(error))]
-        return Failure(self._checker.raised(error), raisers[-1] if raisers else None)
-
-    def withheld(self, losses: list[Tensor], goes_on: bool) -> None:
-        """The loop has kept a bad loss from `backward()`. To skip it is no failure."""
-        if goes_on:
-            self._checker.skipped_steps += 1
-        else:
-            onset = self._recorder.unrecorded(self._check_weights) or self._checker.gave_up(losses)
-            self._listener.failed(Failure(onset))
+    def conclude(self, error: BaseException | None) -> None:
+        self._recorder.unrecorded(self.steps.conclude, error)
 
     def _call_module(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_compiling() or (self._recorder.open_call and not self._registry.is_stale):
@@ -116,7 +74,15 @@ class Session:
         self._registry.note_call(args[0])
         if self._registry.is_stale:  # the last moment at which buffers are as they were made
             self._take_stock()
-        return self._recorder.record_whole(call, *args, **kwargs)
+        if not self._recorder.can_record():
+            return call(*args, **kwargs)
+        resume = self._recorder.pause()
+        try:
+            returned = self._recorder.record_paused(call, args, kwargs)
+            self.steps.lookout.after_module(args[0], (args[1:], kwargs), returned)
+            return returned
+        finally:
+            resume()
 
     def _take_stock(self) -> None:
         self._recorder.unrecorded(self._registry.refresh)
@@ -131,6 +97,13 @@ class Session:
             return compiled
         return patches.wrapped(compiled, self._recorder.record_whole)
 
+    def _make_jacobian(self, transform: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return patches.wrapped(transform(*args, **kwargs), self._recorder.record_whole)
+
+    def _make_optimizer(self, init: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        init(*args, **kwargs)
+        self.steps.count_by(Unit.UPDATE)
+
     def _fetch(self, fetch: Callable[..., Any], /, *args: Any) -> Any:
         was_fetching, self._recorder.is_fetching = self._recorder.is_fetching, True
         try:
@@ -140,7 +113,8 @@ class Session:
 
     def _scale(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
-        self._scaled = outputs, scaler.get_scale()
+        if scaler.is_enabled():
+            self.steps.scaled(outputs, scaler.get_scale())
         return scaled
 
     def _backward(self, backward: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -148,12 +122,13 @@ class Session:
             return backward(*args, **kwargs)
         if self._leaves is not None:
             if internals.running_node():  # reentrant checkpointing runs a graph of its own
-                self._leaves += filter(self._is_weight, leaves_of(roots_of(args, kwargs)))
+                self._leaves += filter(self.steps.is_weight, leaves_of(roots_of(args, kwargs)))
             return backward(*args, **kwargs)
 
         call = self._recorder.record_backward(backward, args, kwargs)
         resume, roots = self._recorder.pause(), roots_of(args, kwargs)
         try:
+            self.steps.before_backward(roots)
             leaves = self._leaves = leaves_of(roots)
             try:
                 backward(*args, **kwargs)
@@ -163,58 +138,43 @@ class Session:
                 raise
             finally:
                 self._leaves = None
-            self._end_step(call, roots, leaves)
+            self.steps.after_backward(call, roots, leaves)
         finally:
             resume()
         return self._listener.stepped()
 
-    def _end_step(self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]) -> None:
+    def _autograd_grad(
+        self, grad: Callable[..., Any], /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        slopes = grad(outputs, inputs, *args, **kwargs)
+        if self.steps.unit is not Unit.BACKWARD:
+            self._differentiated(outputs, inputs, slopes)
+        return slopes
+
+    def _func_grad(self, grad: Callable[..., Any], /, *args: Any) -> Any:
+        slopes, value = returned = self._recorder.record_whole(grad, *args)
+        if self.steps.unit is not Unit.BACKWARD and not is_compiling():
+            _, numbers, has_aux, given, _ = args
+            inputs = internals.tree_map(given.__getitem__, numbers)
+            self._differentiated(value[0] if has_aux else value, inputs, slopes)
+        return returned
+
+    def _differentiated(self, *parts: Any) -> None:
+        """Pass on a loss, its inputs and its slopes, unless those are to be differentiated too."""
+        if not self._recorder.can_record():
+            return
+        resume = self._recorder.pause()
         try:
-            failure = self._check_updates_by_hand() or self._check_backward(call, roots, leaves)
-            self._has_failed = failure is not None
-            if failure:
-                self._listener.failed(failure)
+            outputs, inputs, slopes = map(internals.tree_leaves, parts)
+            if len(outputs) != 1 or len(inputs) != len(slopes):
+                return
+            if not all(isinstance(each, Tensor) for each in (*outputs, *inputs)):
+                return
+            if outputs[0].numel() == 1 and not any(s is not None and node_of(s) for s in slopes):
+                self.steps.after_gradient_call(outputs[0], inputs, slopes)
         finally:
-            self._recorder.end_step(self._checker.steps)
-
-    def _check_weights(self) -> Onset | None:
-        """Look for damage done since the last backward pass, by code that no hook sees."""
-        return self._checker.after_update(self._trained)
-
-    def _check_updates_by_hand(self) -> Failure | None:
-        is_checked = self._optimized.issuperset(map(id, self._trained.values()))
-        return Failure(onset) if not is_checked and (onset := self._check_weights()) else None
-
-    def _check_backward(
-        self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]
-    ) -> Failure | None:
-        if self._registry.is_stale or self._checker.steps == 0:
-            self._registry.refresh()
-        unscaled, scale = self._scaled or (roots, 1.0)
-        self._scaled = None
-        found = [leaf for leaf in leaves if self._is_weight(leaf)] or leaves
-        weights = self._registry.weights(found)
-        self._recorder.tape.fit_budget_to(weights.nbytes)
-        # The rest are inputs, as in a gradient penalty, or bare tensors that are trained by hand.
-        rest = [] if len(found) == len(leaves) else [x for x in leaves if not self._is_weight(x)]
-        others = {f"tensor {i} of shape {list(x.shape)}": x for i, x in enumerate(rest)}
-        kept = {name: x for name, x in others.items() if self._others.get(name) is x}
-        onset = self._checker.after_backward(
-            _total(roots if unscaled is roots else roots_of([unscaled], {})),
-            gradients_of(weights.all),
-            self._registry.buffers(),
-            scale,
-            other_gradients=gradients_of(others),
-            earlier_weights={**self._trained, **kept} if kept else self._trained,
-        )
-        self._trained, self._others = weights.finite, others
-        if onset is None:
-            return None
-        if onset.subject is Subject.PARAMETER:
-            return Failure(onset)
-        if onset.subject is Subject.LOSS:
-            onset = replace(onset, tensors=roots)
-        return Failure(onset, call, {**weights.all, **others})
+            resume()
+        self._listener.stepped()
 
     def _before_update(
         self, optimizer: Optimizer, args: Any, kwargs: Any
@@ -222,34 +182,42 @@ class Session:
         if self._recorder.is_replaying:
             return None
         self._recorder.spoil_open_call()
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            self._begin_update(optimizer)
+            return None
         self._pause_for(optimizer)
-        if len(args) > 1 and callable(args[1]):
-            return (args[0], partial(self._evaluate, optimizer, args[1]), *args[2:]), kwargs
-        if callable(closure := kwargs.get("closure")):
-            return args, {**kwargs, "closure": partial(self._evaluate, optimizer, closure)}
-        self._drop_bad_gradients(optimizer)
-        return None
+        evaluate = partial(self._evaluate, optimizer, closure)
+        if len(args) > 1:
+            return (args[0], evaluate, *args[2:]), kwargs
+        return args, {**kwargs, "closure": evaluate}
 
     def _evaluate(self, optimizer: Optimizer, closure: Any, /, *args: Any, **kwargs: Any) -> Any:
         """An optimizer's closure is the loop's own code, so it is recorded."""
         self._resume_after(optimizer)
         loss = closure(*args, **kwargs)
-        self._pause_for(optimizer)
-        self._drop_bad_gradients(optimizer)
+        self._begin_update(optimizer)
         return loss
+
+    def _begin_update(self, optimizer: Optimizer) -> None:
+        self._pause_for(optimizer)
+        try:
+            if self._is_updating(optimizer):
+                self.steps.before_update(optimizer)
+        except BaseException:
+            self._resume_after(optimizer)
+            raise
 
     def _after_update(self, optimizer: Optimizer, *_: object) -> None:
         if self._recorder.is_replaying:
             return
         try:
-            self._checker.history.add_update(optimizer)
-            weights = self._registry.weights(self.adopt(optimizer))
-            if self._checker.steps and (onset := self._checker.after_update(weights.finite)):
-                stack = record_stack(sys._getframe(1))
-                self._listener.failed(Failure(onset, optimizer=optimizer, optimizer_stack=stack))
-            self._checker.updates += 1
+            self.steps.after_update(optimizer)
         finally:
             self._resume_after(optimizer)
+
+    def _is_updating(self, optimizer: Optimizer) -> bool:
+        return self._updating is not None and self._updating[0] == id(optimizer)
 
     def _pause_for(self, optimizer: Optimizer) -> None:
         if self._updating is None:  # else this one works within another
@@ -260,15 +228,6 @@ class Session:
             (_, resume), self._updating = self._updating, None
             resume()
 
-    def _drop_bad_gradients(self, optimizer: Optimizer) -> None:
-        weights = self.adopt(optimizer) if self._has_failed else []
-        if not all(is_finite(weight.grad) for weight in weights if weight.grad is not None):
-            for weight in weights:
-                weight.grad = None
-
-    def _is_weight(self, leaf: Tensor) -> bool:
-        return id(leaf) in self._optimized or isinstance(leaf, nn.Parameter)
-
 
 @contextmanager
 def without_anomaly_mode() -> Iterator[None]:
@@ -278,10 +237,3 @@ def without_anomaly_mode() -> Iterator[None]:
         intercepted(patches.SET_ANOMALY_MODE, lambda *_: None),
     ):
         yield
-
-
-def _total(roots: list[Tensor]) -> Tensor:
-    """The loss, as one scalar."""
-    if len(roots) == 1 and roots[0].ndim == 0:
-        return roots[0]
-    return sum((root.detach().float().sum().cpu() for root in roots), torch.zeros(()))

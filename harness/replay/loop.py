@@ -3,18 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
+from ..core.diagnosis import Diagnosis, RunWarning
 from ..core.journal import Step
 from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker
 from ..instrument.entries import Entry
+from ..instrument.failures import Failure, Inquiry
 from ..instrument.objects import tensors_in
 from ..instrument.recorder import Recorder
 from ..instrument.registry import ModuleRegistry
-from ..instrument.session import Failure, Session
+from ..instrument.session import Session
 from ..instrument.slicing import are_bad
 from ..tracing.attribution import untraced
 from ..tracing.lineage import Lineage
@@ -23,6 +26,7 @@ from .diagnose import Finding, diagnose, diagnose_traced
 from .loaders import Fetch, Marked, following_workers, marks_in
 from .recorded_step import RecordedStep
 from .survivors import Survivors
+from .unscaled import diagnose_unscaled
 
 
 class LoopDiagnoser:
@@ -60,18 +64,38 @@ class LoopDiagnoser:
 
     def conclude(self, error: BaseException | None = None) -> None:
         """Look for a failure that only shows now that the loop has ended, or has raised `error`."""
-        if failure := self.session.find_last_failure(error):
-            self.failed(failure)
+        self.session.conclude(error)
 
-    def failed(self, failure: Failure) -> None:
-        self._on_onset(failure.onset)
-        if self._tracer:
-            finding = diagnose_traced(failure.onset, self.checker, self._tracer)
-        else:
-            finding = self._replay(failure)
-        if finding:
-            self.checker.record_failure(failure.onset)
-            self._on_failure(self._advised(finding, failure.onset), failure.onset)
+    def warnings(self, failure: Diagnosis | None = None) -> tuple[RunWarning, ...]:
+        return self.checker.damage.warnings(self.checker.steps, failure)
+
+    def failed(self, failure: Failure) -> bool:
+        self._begin_failing(failure.onset)
+        if finding := self._diagnose(failure):
+            self._report(finding, failure.onset)
+        return finding is not None
+
+    def inquire(self, failure: Failure) -> Inquiry:
+        finding = self._diagnose(failure) or Finding(untraced(failure.onset, self.checker))
+        onset = replace(failure.onset, tensors=())
+
+        def fail() -> None:
+            self._begin_failing(onset)
+            self._report(finding, onset)
+
+        return Inquiry(finding.diagnosis, fail)
+
+    def diagnose_unscaled(self, failure: Failure) -> Diagnosis | None:
+        call, onset = failure.last_call, failure.onset
+        if call is None or not call.is_backward:
+            return None
+        step = RecordedStep(failure, self._recorder.tape, self._registry, self._survivors.marks)
+        backward, call.func = call.func, partial(_unscaled_backward, call.func, onset.scale)
+        try:
+            with self._recorder.replaying():
+                return diagnose_unscaled(step, onset.step, self.checker, self._registry)
+        finally:
+            call.func = backward
 
     def stepped(self) -> None:
         if (
@@ -80,14 +104,25 @@ class LoopDiagnoser:
             and self.checker.steps >= self._trace_from
         ):
             self._recorder.unrecorded(self._recorder.tape.flush)
-            self._recorder.stop()
+            self._recorder.is_taping = False
             self._tracer = Tracer(self._registry)
             self._tracer.marks = self._survivors.marks.still_true()
             self._stack.enter_context(self._tracer.tracing(outlasts_caller=True))
         if self._tracer:
             self._tracer.begin_step(self.checker.steps)
 
-    def _replay(self, failure: Failure) -> Finding | None:
+    def _begin_failing(self, onset: Onset) -> None:
+        if not onset.error:
+            self.checker.record_failure(onset)
+        self._on_onset(onset)
+
+    def _report(self, finding: Finding, onset: Onset) -> None:
+        self.checker.record_failure(onset)
+        self._on_failure(self._advised(finding, onset), onset)
+
+    def _diagnose(self, failure: Failure) -> Finding | None:
+        if self._tracer:
+            return diagnose_traced(failure.onset, self.checker, self._tracer)
         step = RecordedStep(failure, self._recorder.tape, self._registry, self._survivors.marks)
         with self._recorder.replaying():
             return diagnose(step, failure.onset, self.checker, self._registry)
@@ -123,3 +158,9 @@ class LoopDiagnoser:
 
     def _receive(self, tensor: Tensor, lineage: Lineage) -> None:
         (self._tracer.marks.write if self._tracer else self._survivors.marks.keep)(tensor, lineage)
+
+
+def _unscaled_backward(
+    backward: Callable[..., None], scale: float, /, roots: Any, *args: Any, **kwargs: Any
+) -> None:
+    backward(internals.tree_map(lambda root: root / scale, roots), *args, **kwargs)

@@ -1,17 +1,18 @@
 """A loop's failing step, replayed from the tape."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..instrument import internals
+from ..instrument import internals, patches
 from ..instrument.checks import Subject
 from ..instrument.entries import Entry
+from ..instrument.failures import Failure
 from ..instrument.leaves import gradients_of
 from ..instrument.registry import ModuleRegistry, Named
-from ..instrument.session import Failure
 from ..instrument.slicing import dependencies, find_bad_results, has_live_graph
 from ..instrument.tape import Tape
 from ..tracing.lineage import LastingMarks
@@ -27,6 +28,7 @@ EAGER = (
     "Compiled code was replayed eagerly, where it rounds differently and draws other random "
     "numbers."
 )
+_LOSSES = Subject.LOSS, Subject.WITHHELD_LOSS
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class RecordedStep:
                 needed = dependencies(entries, last | possible, {*bad})
             _set_gradients_aside(failure.leaves, playback.cleanup)
             self._stand_in_for_buffers(entries, playback, tracer)
-            with tracer.tracing():
+            with tracer.tracing(), _with_fused_paths():
                 playback.play(needed, note_data)
                 if failure.optimizer:
                     self._repeat_update(failure.optimizer, playback, tracer)
@@ -121,11 +123,26 @@ class RecordedStep:
         if onset.subject is Subject.PARAMETER:
             replay.named[onset.subject] = dict(zip(onset.symptom.names, onset.tensors, strict=True))
             return replay
-        is_withheld = onset.subject is Subject.WITHHELD_LOSS
+        if onset.subject is Subject.OUTPUT or (
+            onset.subject is Subject.GRADIENT and failure.last_call is None
+        ):  # results of calls, with no backward pass behind them
+            results = map(counterpart, onset.tensors)
+            replay.named[onset.subject] = dict(zip(onset.symptom.names, results, strict=True))
+            return replay
+        is_withheld = onset.subject in _LOSSES and failure.last_call is None
         replay.losses = [*map(counterpart, onset.tensors)] if is_withheld else playback.roots
         buffers, leaves = internals.tree_map(counterpart, (self.registry.buffers(), failure.leaves))
         replay.named = {Subject.BUFFER: buffers, Subject.GRADIENT: gradients_of(leaves)}
         return replay
+
+
+def _with_fused_paths() -> AbstractContextManager[None]:
+    """The run had no function mode within a layer, so the replay's must not turn those off."""
+
+    def has_subclass(_: object, tensors: Iterable[object]) -> bool:
+        return any(isinstance(t, Tensor) and type(t) not in (Tensor, nn.Parameter) for t in tensors)
+
+    return patches.intercepted(patches.HAS_TORCH_FUNCTION, has_subclass)
 
 
 def _set_gradients_aside(leaves: Named, cleanup: ExitStack) -> None:

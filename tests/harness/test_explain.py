@@ -36,7 +36,7 @@ PHRASES = {
     "harmless_log_beside_an_overflow": ["Confirmed by experiment", "from log at"],
     "compiled": ["replayed eagerly"],
     "scaler_hides_a_fault": ["[root at 0]", "skipped 16 steps"],
-    "ok_own_check_that_skips": ["own check skipped 1 step with"],
+    "ok_own_check_that_skips": ["skipped 1 step with a non-finite loss", "[skipped_steps]"],
     "own_check_that_breaks": ["its own check stopped it", "[log at 0]"],
 }
 

@@ -114,20 +114,19 @@ def test_choosing_among_suspects(suspects, hidden, faults, cure, chosen, says):
 
 
 @pytest.mark.parametrize(
-    ("loss", "gradient", "buffer", "weight", "scale", "step", "symptom", "skipped"),
+    ("loss", "gradient", "buffer", "weight", "scale", "step", "symptom"),
     [
-        (1, 1, 1, 1, 1, None, None, 0),
-        (1, 3e38, 3e38, 1, 1, None, None, 0),
-        (nan, nan, nan, 1, 1, 1, "the loss is nan", 0),
-        (-inf, 1, 1, 1, 1024, 1, "the loss is -inf", 0),
-        (1, inf, nan, 1, 1, 1, "buffer b is not finite", 0),
-        (1, inf, 1, 1, 1, 1, "the gradient of g (and 1 more) is not finite", 0),
-        (1, inf, 1, 1, 1024, None, None, 1),
-        (1, inf, 1, 1, 0.5, 1, "the gradient of g (and 1 more) is not finite", 0),
-        (nan, nan, 1, nan, 1, 0, "parameter w is not finite", 0),
+        (1, 1, 1, 1, 1, None, None),
+        (1, 3e38, 3e38, 1, 1, None, None),
+        (nan, nan, nan, 1, 1, 1, "the loss is nan"),
+        (-inf, 1, 1, 1, 1024, 1, "the loss is -inf"),
+        (1, inf, nan, 1, 1, 1, "buffer b is not finite"),
+        (1, inf, 1, 1, 1, 1, "the gradient of g (and 1 more) is not finite"),
+        (1, inf, 1, 1, 1024, 1, "the gradient of g (and 1 more) is not finite"),
+        (nan, nan, 1, nan, 1, 0, "parameter w is not finite"),
     ],
 )
-def test_the_step_checks(loss, gradient, buffer, weight, scale, step, symptom, skipped):
+def test_the_step_checks(loss, gradient, buffer, weight, scale, step, symptom):
     def named(names, value):
         return {name: torch.full((2,), float(value)) for name in names}
 
@@ -140,8 +139,8 @@ def test_the_step_checks(loss, gradient, buffer, weight, scale, step, symptom, s
     )
     checker.flush()
     assert ((onset.step, str(onset.symptom)) if onset else (None, None)) == (step, symptom)
-    assert [row.step for row in sent if row.nonfinite] == [step] * (step is not None)
-    assert checker.skipped_steps == skipped
+    is_final = symptom is not None and "gradient" not in symptom  # which may yet be dropped
+    assert [row.step for row in sent if row.nonfinite] == [step] * is_final
 
 
 @pytest.mark.parametrize(

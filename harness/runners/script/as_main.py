@@ -3,17 +3,16 @@
 import builtins
 import os
 import sys
-from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 
 from ...core.errors import UsageError
 from .protocol import Request
 
 
-def run_as_main(request: Request, compile_file: Callable[[bytes, str], CodeType]) -> None:
+def run_as_main(request: Request) -> None:
     """Do as `python script args`, or `python -m module args`, does."""
     module = ModuleType("__main__")
     if request.is_module:
@@ -29,7 +28,7 @@ def run_as_main(request: Request, compile_file: Callable[[bytes, str], CodeType]
         module.__loader__ = SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __builtins__=builtins, __cached__=None)
     sys.modules["__main__"] = module
-    exec(compile_file(Path(path).read_bytes(), path), vars(module))
+    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
 
 
 def _main_spec(name: str) -> ModuleSpec:

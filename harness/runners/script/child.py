@@ -3,7 +3,7 @@
 import sys
 import traceback
 from contextlib import ExitStack, suppress
-from functools import partial
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,7 +12,6 @@ from ...core.diagnosis import Diagnosis
 from ...core.errors import UsageError, describe
 from ...core.files import is_engine
 from ...core.journal import Journal, Step
-from ...core.wording import counted
 from ...instrument.checks import Onset, Subject
 from ...instrument.discovery import discovering_modules
 from ...instrument.exceptions import may_come_from_nan
@@ -28,7 +27,6 @@ from .as_main import run_as_main
 from .entropy import repeatable
 from .exits import ScriptProcess
 from .failures import FailureLog
-from .guards import compile_guarded
 from .protocol import Answer, Request
 
 
@@ -67,7 +65,7 @@ class _WatchedScript:
         stack.enter_context(self._loop.watching())
         crash: BaseException | None = None
         try:
-            run_as_main(request, partial(compile_guarded, on_bad_loss=self._loop.session.withheld))
+            run_as_main(request)
         except _Stop:
             pass
         except SystemExit as stop:
@@ -99,10 +97,8 @@ class _WatchedScript:
         if first and self._request.evidence:
             save_evidence(first, Path(self._request.evidence))
         diagnosis = self._failures.diagnosis() or (None if crash else Diagnosis(failed=False))
-        if diagnosis and checker.skipped_steps:
-            steps = counted(checker.skipped_steps, "step")
-            note = f"GradScaler or the script's own check skipped {steps} with bad values."
-            diagnosis = diagnosis.noting(note)
+        if diagnosis:
+            diagnosis = replace(diagnosis, warnings=self._loop.warnings(diagnosis))
         answer = Answer(
             diagnosis,
             checker.steps,

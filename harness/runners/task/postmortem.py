@@ -17,11 +17,12 @@ from ...instrument.registry import ModuleRegistry
 from ...instrument.roles import Role, declare_role
 from ...replay.diagnose import Finding, diagnose, diagnose_traced
 from ...replay.loaders import Fetch, Marked, following_workers, marks_in
+from ...replay.unscaled import diagnose_unscaled
 from ...tracing.attribution import untraced
 from ...tracing.lineage import LastingMarks, Lineage
 from ...tracing.tracer import Tracer
 from . import snapshots
-from .steps import TaskStep
+from .steps import SkippedStep, TaskStep
 from .trainer import Trainer
 
 declare_role(__file__, Role.REPLAY)
@@ -40,6 +41,10 @@ def from_live_trainer(trainer: Trainer, onset: Onset, file: Path) -> Finding | N
         if all(map(is_finite, trainer.registry.buffers().values())):  # a large one is not kept
             snapshots.save(trainer.snapshot(onset.step), file)
     return diagnose(TaskStep(trainer, onset), onset, trainer.checker, trainer.registry)
+
+
+def of_skipped_step(trainer: Trainer, onset: Onset) -> Diagnosis | None:
+    return diagnose_unscaled(SkippedStep(trainer), onset.step, trainer.checker, trainer.registry)
 
 
 def from_snapshot(spec: RunSpec, file: Path, draws_anew: bool = False) -> Finding:

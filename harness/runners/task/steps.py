@@ -1,5 +1,6 @@
 """A task's failing step, in the form that `diagnose` takes. It needs no tape, being our own."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -9,7 +10,9 @@ from ...instrument.checks import Onset, Subject
 from ...instrument.leaves import gradients_of
 from ...instrument.norms import is_plain
 from ...instrument.objects import tensors_in
+from ...instrument.random_state import RandomState
 from ...instrument.roles import Role, declare_role
+from ...instrument.state import StateIndex
 from ...replay.rollback import Rollback
 from ...replay.step import NotRepeatable, Replay
 from ...replay.updates import APPROXIMATE, make_finite, repeat_update
@@ -95,3 +98,27 @@ class TaskStep:
         for live, stored in zip(tensors_in(trainer.batch), before, strict=False):
             if is_plain(live) and live.shape == stored.shape and 0 not in live.stride():
                 live.data.copy_(stored)
+
+
+@dataclass(frozen=True)
+class SkippedStep:
+    """The step that the scaler is about to skip, without the scale. Training goes on after it."""
+
+    trainer: Trainer
+
+    @contextmanager
+    def replay(self, tracer: Tracer) -> Iterator[Replay]:
+        trainer = self.trainer
+        tracer.begin_step(trainer.checker.steps - 1)
+        tracer.begin_forward()
+        with ExitStack() as stack:
+            stack.callback(RandomState.save(with_python=True).restore)
+            stack.callback(StateIndex(trainer.task).save(sys.maxsize).restore)
+            for weight in trainer.weights.all.values():
+                stack.callback(setattr, weight, "grad", weight.grad)
+            trainer.rewind()
+            stack.enter_context(Rollback().undoing())
+            with tracer.tracing():
+                loss = trainer.differentiate(is_scaled=False)
+            gradients = gradients_of(trainer.weights.all)
+            yield Replay([loss], {Subject.GRADIENT: gradients}, is_whole=True)

@@ -9,14 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...core.diagnosis import Diagnosis
 from ...core.errors import UsageError
 from ...core.journal import Step
 from ...core.scenario import Scenario
-from ...instrument.checks import Onset, StepChecker
+from ...instrument.checks import Onset, StepChecker, Subject
 from ...instrument.exceptions import may_come_from_nan, names_non_finite
 from ...instrument.leaves import gradients_of
 from ...instrument.random_state import RandomState
 from ...instrument.registry import ModuleRegistry
+from ...instrument.skips import Skip
 from ...instrument.state import StateIndex
 from .. import seeding
 from .batches import endless, to_device
@@ -58,6 +60,7 @@ class Trainer:
         generator = torch.Generator().manual_seed(seeding.derive(seed, "batches"))
         self.batches = endless(self.task, generator)
         self.batch: Any = None
+        self.explain_skip: Callable[[Onset], Diagnosis | None] = lambda _: None
         self._take_stock()
         self._before_step = RandomState.save(), self._state.save()
 
@@ -94,7 +97,7 @@ class Trainer:
         self.checker.steps = self.checker.recent.pop().step
         return self.step()
 
-    def differentiate(self) -> Tensor:
+    def differentiate(self, is_scaled: bool = True) -> Tensor:
         """Run the forward and backward pass, and return the loss."""
         batch = self.batch if self.device.type == "cpu" else to_device(self.batch, self.device)
         for weight in self.weights.all.values():
@@ -103,7 +106,7 @@ class Trainer:
             loss = self.task(batch)
         if not (isinstance(loss, Tensor) and loss.numel() == 1 and loss.requires_grad):
             raise not_a_loss(self.task, loss)
-        self.scaler.scale(loss).backward()
+        (self.scaler.scale(loss) if is_scaled else loss).backward()
         return loss
 
     def update(self) -> bool:
@@ -186,6 +189,7 @@ class Trainer:
     def close(self) -> None:
         """Hand on the last step, stop any DataLoader workers, and undo the task's defaults."""
         self.checker.flush()
+        self.checker.damage.let_go()
         self.batches.close()
         torch.set_default_dtype(self._defaults[0])
         torch.set_grad_enabled(self._defaults[1])
@@ -193,18 +197,27 @@ class Trainer:
     def _check_gradients(self, loss: Tensor) -> Onset | None:
         if self.checker.steps == 0:  # lazy modules have only now made their tensors
             self._take_stock()
-        return self.checker.after_backward(
+        onset = self.checker.after_backward(
             loss.squeeze() if loss.ndim else loss,
             gradients_of(self.weights.all),
             self.registry.buffers(),
             self.scaler.get_scale(),
         )
+        if onset and onset.subject is Subject.GRADIENT and onset.scale > 1:
+            skips = self.checker.damage.skips
+            found = self.explain_skip(onset) if skips.wants_origin else None
+            skips.add(Skip.SCALER, onset.step, 1, found)
+            return None
+        if onset:
+            self.checker.record_failure(onset)
+        return onset
 
     def _check_update(self) -> Onset | None:
         if not self.update():
             return None
         if onset := self.checker.after_update(self.weights.finite):
             return onset
+        self.checker.damage.after_update(self.optimizer, self.checker.recent[-1], self.registry)
         self.checker.updates += 1
         if self.scheduler:
             self.scheduler.step()

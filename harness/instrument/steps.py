@@ -1,0 +1,235 @@
+"""The checks at each step and update of a loop that is not ours."""
+
+import enum
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from .checks import Onset, StepChecker, Subject, find_bad
+from .entries import Entry
+from .exceptions import may_come_from_nan
+from .failures import Failure, Listener
+from .guards import Guards
+from .leaves import gradients_of, roots_of
+from .lookout import Lookout
+from .recorder import Recorder
+from .registry import ModuleRegistry, Named
+from .roles import record_stack
+from .undo_update import is_told_to_skip, keep_for_undoing, may_drop_gradients
+
+
+class Unit(enum.IntEnum):
+    """What counts as a step: the last of these that the loop has been seen to have."""
+
+    GRADIENT_CALL = 0  # of `autograd.grad` or `func.grad`
+    UPDATE = 1
+    BACKWARD = 2
+
+
+class LoopSteps:
+    """If the listener returns from a failure, the loop goes on, without the bad gradients."""
+
+    def __init__(
+        self, registry: ModuleRegistry, checker: StepChecker, recorder: Recorder, listener: Listener
+    ) -> None:
+        self.unit = Unit.GRADIENT_CALL
+        self.guards = Guards(checker, listener)
+        self.lookout = Lookout(registry, checker, recorder, self.guards, listener)
+        self._registry, self._checker, self._recorder = registry, checker, recorder
+        self._listener = listener
+        self._scaled: tuple[Any, float] | None = None
+        self._optimized: set[int] = set()
+        self._trained: Named = {}  # the last step's weights
+        self._others: Named = {}  # and its other leaves
+        self._loss: Tensor | None = None  # of the last gradient call
+        self._undo_update: Callable[[], None] | None = None
+        self._has_failed = False  # at the last step
+        checker.is_holding = True
+
+    def count_by(self, unit: Unit) -> None:
+        if unit > self.unit:
+            self.unit = unit
+            self.guards.gradients.clear()
+            self._checker.count_anew()
+
+    def adopt(self, optimizer: Optimizer) -> list[Tensor]:
+        """Count the optimizer's tensors as weights, and return them."""
+        weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+        self._optimized.update(map(id, weights))
+        return weights
+
+    def is_weight(self, leaf: Tensor) -> bool:
+        return id(leaf) in self._optimized or isinstance(leaf, nn.Parameter)
+
+    def scaled(self, loss: Any, scale: float) -> None:
+        self._scaled = loss, scale
+
+    def before_backward(self, roots: list[Tensor]) -> None:
+        self.count_by(Unit.BACKWARD)
+        if self.guards.gradients or self.guards.loss:
+            self.guards.before_backward(roots)
+        self._checker.is_holding = bool(self.guards.gradients)
+
+    def after_backward(self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]) -> None:
+        try:
+            has_scaler = self._scaled is not None
+            failure = self._check_updates_by_hand() or self._check_backward(call, roots, leaves)
+            # A scaler that has come down to 1 would go on skipping for ever.
+            self._judge(failure, is_final=bool(has_scaler and failure and failure.onset.scale <= 1))
+        finally:
+            self._end_step(call)
+
+    def after_gradient_call(self, loss: Tensor, inputs: list[Tensor], slopes: list[Any]) -> None:
+        """In a loop without `backward()`, this gave the `slopes` of `loss` in its `inputs`."""
+        if self._registry.is_stale:
+            self._registry.refresh()
+        weights = self._registry.name_like(inputs)
+        pairs = zip(weights, slopes, strict=True)
+        gradients = {name: slope for name, slope in pairs if slope is not None}
+        self.guards.before_backward([loss], successors=weights)
+        self._loss = _total([loss]).detach()
+        if self.unit is Unit.GRADIENT_CALL:
+            onset = self._checker.after_backward(self._loss, gradients, self._registry.buffers())
+        else:
+            onset = self._checker.check_ahead(self._loss, gradients)
+        if onset and onset.subject is Subject.LOSS:
+            onset = replace(onset, tensors=[loss])
+        try:
+            self._judge(Failure(onset) if onset else None)
+        finally:
+            if self.unit is Unit.GRADIENT_CALL:
+                self._end_step(None)
+
+    def before_update(self, optimizer: Optimizer) -> None:
+        if self.unit is not Unit.BACKWARD:
+            self._step_by_update(optimizer)
+        if not (self.guards.gradients or self._has_failed):
+            return
+        weights = self._registry.weights(self.adopt(optimizer)).all
+        if is_told_to_skip(optimizer) or not find_bad(gradients_of(weights)):
+            return
+        if not self._has_failed and may_drop_gradients(optimizer):
+            self._undo_update = keep_for_undoing(optimizer)
+            return
+        if self.guards.gradients:
+            self.guards.reached(weights.values())
+        for weight in weights.values():
+            weight.grad = None
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        checker, weights = self._checker, self._registry.weights(self.adopt(optimizer))
+        checker.history.add_update(optimizer)
+        undo, self._undo_update = self._undo_update, None
+        if undo and find_bad(weights.finite):
+            undo()
+            self.guards.reached(weights.all.values())
+        elif undo:
+            self.guards.note_seen()
+        if checker.steps and (onset := checker.after_update(weights.finite)):
+            stack = record_stack(sys._getframe(1))
+            self._listener.failed(Failure(onset, optimizer=optimizer, optimizer_stack=stack))
+        elif checker.steps:
+            checker.damage.after_update(optimizer, checker.recent[-1], self._registry)
+        checker.updates += 1
+
+    def conclude(self, error: BaseException | None) -> None:
+        """Report a failure that only shows now that the loop has ended, or has raised `error`."""
+        if self.guards.conclude_gradients(has_raised=error is not None):
+            return
+        if onset := self._check_weights():
+            self._listener.failed(Failure(onset))
+            return
+        self._checker.damage.finish(self._registry)
+        if error is not None and may_come_from_nan(error):
+            key = type(error), id(error)
+            raisers = [entry for entry in self._recorder.tape.entries if entry.raised == key]
+            failure = Failure(self._checker.raised(error), raisers[-1] if raisers else None)
+            if self._listener.failed(failure):
+                return
+        self.guards.conclude_loss()
+
+    def _judge(self, failure: Failure | None, is_final: bool = False) -> None:
+        self._has_failed = False
+        if failure is None:
+            return
+        if failure.onset.subject is Subject.GRADIENT and not is_final:
+            is_by_hand = not self._optimized.issuperset(map(id, failure.leaves.values()))
+            self.guards.bad_gradient(failure, is_by_hand or self.unit is not Unit.BACKWARD)
+            return
+        self._has_failed = True
+        if not self.guards.preempt():
+            self._listener.failed(failure)
+
+    def _end_step(self, call: Entry | None) -> None:
+        self.lookout.after_step(call)
+        self._recorder.end_step(self._checker.steps)
+
+    def _step_by_update(self, optimizer: Optimizer) -> None:
+        self.count_by(Unit.UPDATE)
+        if self._registry.is_stale:
+            self._registry.refresh()
+        weights = self._registry.weights(self.adopt(optimizer))
+        if not (gradients := gradients_of(weights.all)):
+            return
+        loss, self._loss = None if self._has_failed else self._loss, None
+        self._recorder.tape.fit_budget_to(weights.nbytes)
+        onset = self._checker.after_backward(loss, gradients, self._registry.buffers())
+        self._trained = weights.finite
+        try:
+            is_known = self._has_failed or self.guards.gradients
+            if onset and not (is_known and onset.subject is Subject.GRADIENT):
+                self._judge(Failure(onset))
+        finally:
+            self._end_step(None)
+
+    def _check_weights(self) -> Onset | None:
+        """Look for damage done since the last backward pass, by code that no hook sees."""
+        return self._checker.after_update(self._trained)
+
+    def _check_updates_by_hand(self) -> Failure | None:
+        is_checked = self._optimized.issuperset(map(id, self._trained.values()))
+        return Failure(onset) if not is_checked and (onset := self._check_weights()) else None
+
+    def _check_backward(
+        self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]
+    ) -> Failure | None:
+        if self._registry.is_stale or self._checker.steps == 0:
+            self._registry.refresh()
+        unscaled, scale = self._scaled or (roots, 1.0)
+        self._scaled = None
+        found = [leaf for leaf in leaves if self.is_weight(leaf)] or leaves
+        weights = self._registry.weights(found)
+        self._recorder.tape.fit_budget_to(weights.nbytes)
+        # The rest are inputs, as in a gradient penalty, or bare tensors that are trained by hand.
+        rest = [] if len(found) == len(leaves) else [x for x in leaves if not self.is_weight(x)]
+        others = {f"tensor {i} of shape {list(x.shape)}": x for i, x in enumerate(rest)}
+        kept = {name: x for name, x in others.items() if self._others.get(name) is x}
+        onset = self._checker.after_backward(
+            _total(roots if unscaled is roots else roots_of([unscaled], {})),
+            gradients_of(weights.all),
+            self._registry.buffers(),
+            scale,
+            other_gradients=gradients_of(others),
+            earlier_weights={**self._trained, **kept} if kept else self._trained,
+            site=call.stack[-1][1] if call and call.stack else None,
+        )
+        self._trained, self._others = weights.finite, others
+        if onset is None:
+            return None
+        if onset.subject is Subject.PARAMETER:
+            return Failure(onset)
+        if onset.subject is Subject.LOSS:
+            onset = replace(onset, tensors=roots)
+        return Failure(onset, call, {**weights.all, **others})
+
+
+def _total(roots: list[Tensor]) -> Tensor:
+    """The loss, as one scalar."""
+    if len(roots) == 1 and roots[0].ndim == 0:
+        return roots[0]
+    return sum((root.detach().float().sum().cpu() for root in roots), torch.zeros(()))
