@@ -23,10 +23,11 @@ def run_script(spec: RunSpec, folder: Path) -> RunResult:
         return replace(result, reason=f"{script} crashed: {answer.crash}")
     if diagnosis.failed:
         return replace(result, outcome="nonfinite", diagnosis=diagnosis)
-    if answer.steps == 0:
+    if answer.steps == answer.skipped_steps == 0:
         return replace(result, reason=f"{script} never called backward()")
+    warned = diagnosis if diagnosis.warnings else None
     outcome = judge_finite(answer.score, spec.effective.min_score)
-    return replace(result, outcome=outcome, score=answer.score)
+    return replace(result, outcome=outcome, score=answer.score, diagnosis=warned)
 
 
 def run_spec(

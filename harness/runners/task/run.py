@@ -3,7 +3,9 @@
 import traceback
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from weakref import proxy
 
 from ...core import artifacts
 from ...core.diagnosis import Diagnosis
@@ -17,6 +19,7 @@ from ...tracing.attribution import untraced
 from ..onset import mark_onset
 from ..provenance import runtime_provenance
 from . import postmortem
+from .scoring import watched_score
 from .snapshots import Mismatch
 from .trainer import Trainer
 
@@ -47,14 +50,19 @@ def run_task(spec: RunSpec, folder: Path) -> RunResult:
             save_evidence(finding, files)
             diagnosis, cured = _try_safe(spec, finding.diagnosis, files / artifacts.SNAPSHOT)
             result = replace(result, outcome="nonfinite", diagnosis=diagnosis, cured=cured)
+    if warnings := checker.damage.warnings(checker.steps, result.diagnosis):
+        diagnosis = replace(result.diagnosis or Diagnosis(failed=False), warnings=warnings)
+        result = replace(result, diagnosis=diagnosis)
     return replace(result, provenance=runtime_provenance())
 
 
 def _train(spec: RunSpec, folder: Path, journal: Journal) -> _Training:
     with closing(Trainer(spec.effective, spec.seed, spec.device, journal.write)) as trainer:
+        trainer.explain_skip = partial(postmortem.of_skipped_step, proxy(trainer))
         onset = trainer.train(until=spec.effective.steps or 0)
         if onset is None:
-            return _Training(trainer.checker, trainer.score())
+            trainer.checker.damage.finish(trainer.registry)
+            return _Training(trainer.checker, watched_score(trainer))
         mark_onset(journal, onset, trainer.checker)
         finding = postmortem.from_live_trainer(
             trainer, onset, folder / artifacts.FOLDER / artifacts.SNAPSHOT
