@@ -34,14 +34,18 @@ class ActiveRunLogger:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         with self._sender:
             self._flush().result()
+        has_failed = self.diagnosis is not None and self.diagnosis.failed
         if diagnosis := self.diagnosis:
-            for key, value in {**keys.diagnosis_tags(diagnosis), "outcome": "nonfinite"}.items():
+            tags = keys.diagnosis_tags(diagnosis)
+            if has_failed:
+                tags["outcome"] = "nonfinite"
+                self._client.log_metric(self._run_id, "onset_step", diagnosis.step)
+            for key, value in tags.items():
                 self._client.set_tag(self._run_id, key, value)
-            self._client.log_metric(self._run_id, "onset_step", diagnosis.step)
             content = json.loads(records.dumps(diagnosis))
             self._client.log_dict(self._run_id, content, artifacts.DIAGNOSIS)
-        if diagnosis or kind is None:
-            self._client.log_metric(self._run_id, "failed", float(diagnosis is not None))
+        if has_failed or kind is None:
+            self._client.log_metric(self._run_id, "failed", float(has_failed))
 
     def write(self, step: Step) -> None:
         now = time.time()
