@@ -178,7 +178,7 @@ def saved_tensors(node: Node, names: Iterable[str]) -> dict[str, Tensor]:
     for name in names:
         # A tensor that a hook packed, as checkpointing does, may be unpacked only once.
         if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is None:
-            tensor = getattr(node, f"_saved_{name}")
-            if isinstance(tensor, Tensor):
-                found[name] = unwrapped(tensor)
+            with suppress(RuntimeError):  # the node has let go of it, and is passing its result on
+                if isinstance(tensor := getattr(node, f"_saved_{name}"), Tensor):
+                    found[name] = unwrapped(tensor)
     return found

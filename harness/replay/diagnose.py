@@ -11,10 +11,11 @@ from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker, Subject
 from ..instrument.norms import is_finite
 from ..instrument.registry import ModuleRegistry
-from ..tracing.attribution import Suspect, is_diverging, suspects, untraced
+from ..tracing.attribution import Suspect, suspects, untraced
 from ..tracing.births import Birth, Cause
+from ..tracing.course import Course
 from ..tracing.culprits import culprits_of
-from ..tracing.tracer import Tracer
+from ..tracing.tracer import Focus, Tracer
 from .comparison import Agreement, Summary, compare, is_close, summarize
 from .experiments import Trial, choose_origin
 from .step import NotRepeatable, Replay, ReplayableStep
@@ -61,7 +62,7 @@ def diagnose(
     with internals.unobserved():
         live = [summarize(tensor) for tensor in onset.tensors[:_MOST_COMPARED]]
 
-    def observe(focus: Origin | None = None) -> _Observation:
+    def observe(focus: Focus | None = None) -> _Observation:
         tracer = Tracer(registry, focus=focus)
         with step.replay(tracer) as replay, internals.unobserved():
             return _observe(replay, tracer, onset, live, checker)
@@ -81,7 +82,8 @@ def diagnose(
             return Finding(watched.noting(_UNSEEN), batch=seen.batch)
         chosen = choose_origin([s.diagnosis for s in seen.suspects], experiment, seen.hidden)
         # State that could not be put back shows in a second replay, which it changes again.
-        again = observe(focus=chosen.origin).suspects
+        focus = next(s.focus for s in seen.suspects if s.diagnosis.origin == chosen.origin)
+        again = observe(focus).suspects
         if len(again) != len(seen.suspects) or not all(map(_is_alike, again, seen.suspects)):
             raise NotRepeatable("two replays of it fail in different ways")
     except _NotNonFinite:
@@ -93,8 +95,8 @@ def diagnose(
         return Finding(
             watched.noting(f"A replay of the step did not reproduce the failure, since {why}.")
         )
-    birth = next(s.birth for s in again if s.diagnosis.origin == chosen.origin)
-    return Finding(chosen.noting(*seen.notes), birth, seen.batch)
+    fuller = next(s for s in again if s.diagnosis.origin == chosen.origin)
+    return Finding(fuller.diagnosis.noting(*chosen.notes, *seen.notes), fuller.birth, seen.batch)
 
 
 def diagnose_traced(onset: Onset, checker: StepChecker, tracer: Tracer) -> Finding | None:
@@ -115,6 +117,8 @@ def _observe(
     culprits = _culprits(replay, tracer, onset)
     if onset.error and not culprits:
         raise _NotNonFinite
+    if tracer.mishaps and not suspects(culprits, onset, checker, tracer):
+        raise NotRepeatable(f"the tracer could not follow {tracer.mishaps[0].rstrip('.')}")
     excuse = "".join(f". {caveat.rstrip('.')}" for caveat in replay.caveats)
     if not onset.error and all(map(is_finite, culprits)):
         raise NotRepeatable(f"it stayed finite{excuse}")
@@ -133,7 +137,7 @@ def _observe(
         suspects(culprits, onset, checker, tracer), key=lambda s: not s.birth.is_first_use
     )
     hidden = []
-    if onset.scale <= 1 and not is_diverging(checker.recent):  # else overflows are everywhere
+    if onset.scale <= 1 and not Course.of(checker).blow_up:  # else overflows are everywhere
         calls = {suspect.birth.moment.site.call for suspect in found}
         for other in suspects(_checked(replay), onset, checker, tracer):
             is_new = (

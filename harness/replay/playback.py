@@ -18,7 +18,7 @@ from ..instrument.objects import tensors_in
 from ..instrument.random_state import RandomState
 from ..instrument.roles import Role, declare_role
 from ..instrument.state import StateIndex
-from ..tracing.lineage import LastingMarks
+from ..tracing.marks import LastingMarks
 from ..tracing.sites import Caller
 from ..tracing.tracer import Tracer
 from .comparison import Agreement, compare, summarize

@@ -15,7 +15,7 @@ from ..instrument.leaves import gradients_of
 from ..instrument.registry import ModuleRegistry, Named
 from ..instrument.slicing import dependencies, find_bad_results, has_live_graph
 from ..instrument.tape import Tape
-from ..tracing.lineage import LastingMarks
+from ..tracing.marks import LastingMarks
 from ..tracing.sites import Caller
 from ..tracing.tracer import Tracer
 from .batch import Batch
@@ -99,7 +99,7 @@ class RecordedStep:
         playback.is_approximate = True
         tracer.begin_step(self.failure.onset.step + 1)
         tracer.caller = Caller.of(self.failure.optimizer_stack)
-        repeat_update(optimizer, tracer.marks, playback.rollback)
+        repeat_update(optimizer, tracer, playback.rollback)
 
     def _check_errors(self, essential: set[Entry], playback: Playback) -> None:
         # A bad loss is explained even if its backward pass cannot be run again.

@@ -10,7 +10,7 @@ from ..instrument import internals
 from ..instrument.entries import Entry
 from ..instrument.registry import ModuleRegistry
 from ..instrument.slicing import dependencies
-from ..tracing.lineage import LastingMarks
+from ..tracing.marks import LastingMarks
 from ..tracing.tracer import Tracer
 from .playback import Playback
 
@@ -49,7 +49,7 @@ class Survivors:
                 playback.play(needed)
         with internals.unobserved():
             for tensor in playback.confirmed:
-                self.marks.keep(tensor, tracer.marks.of(tensor))
+                self.marks.adopt(tensor, tracer.marks)
 
 
 def _is_due(count: int) -> bool:

@@ -11,7 +11,8 @@ from ..instrument.norms import can_be_bad, is_finite
 from ..instrument.objects import tensors_in
 from ..instrument.roles import Role, declare_role
 from ..instrument.state import SavedState
-from ..tracing.lineage import Marks
+from ..tracing.marks import Marks
+from ..tracing.tracer import Tracer
 from .rollback import Rollback
 
 declare_role(__file__, Role.REPLAY)
@@ -28,11 +29,20 @@ def optimizer_state(optimizer: Optimizer) -> SavedState:
     return SavedState(dicts, [*map(dict.copy, dicts)])
 
 
-def repeat_update(optimizer: Optimizer, marks: Marks, rollback: Rollback | None = None) -> None:
+def repeat_update(optimizer: Optimizer, tracer: Tracer, rollback: Rollback | None = None) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state = [tensor for held in optimizer.state.values() for tensor in tensors_in(held)]
-    make_finite([*weights, *state], marks, rollback)
+    make_finite([*weights, *state], tracer.marks, rollback)
+    name_state(optimizer, tracer)
     optimizer.step()
+
+
+def name_state(optimizer: Optimizer, tracer: Tracer) -> None:
+    for weight, held in optimizer.state.items():
+        owner = tracer.registry.name_of_weight(weight)
+        for key, value in held.items():
+            if isinstance(value, Tensor):
+                tracer.state_names[value] = f"{key} of {owner}" if owner else key
 
 
 def make_finite(tensors: Iterable[Tensor], marks: Marks, rollback: Rollback | None) -> bool:

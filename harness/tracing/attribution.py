@@ -1,26 +1,26 @@
 """From an onset and the tracer's marks to a diagnosis."""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 from torch import Tensor
 
 from ..core.diagnosis import Diagnosis, Growth, Origin, Peak, Phase
-from ..core.journal import Step
 from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker, Subject
-from . import kinds
+from .advice import advise
 from .births import RANK, Birth, Cause
+from .course import Course, as_logged
+from .elements import highest
+from .kinds import Kind, classify, extreme_behind
 from .lineage import Lineage, Trail, merged
+from .operands import element_of
 from .ops import floats_in
 from .propagation import describe_input
-from .tracer import Tracer
+from .tracer import Focus, Tracer
 
 _MOST_CLEARED = 5
 _MOST_PEAKS = 10
-_DIVERGENT_GROWTH = 1e3
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Suspect:
     """A birth whose values reached the failure, and the diagnosis that would blame it."""
 
     diagnosis: Diagnosis
-    birth: Birth
+    birth: Birth  # of the element that did
+    focus: Focus | None = None  # for a replay that is to learn more of it
 
 
 def untraced(onset: Onset, checker: StepChecker) -> Diagnosis:
@@ -40,6 +41,7 @@ def untraced(onset: Onset, checker: StepChecker) -> Diagnosis:
         symptom=str(onset.symptom),
         updates=checker.updates,
         growth=tuple(growth),
+        logged_as=as_logged(onset.step, checker.history.updates),
     )
 
 
@@ -48,59 +50,84 @@ def suspects(
 ) -> list[Suspect]:
     """Every origin that has an equal claim to the bad values of `tensors`, earliest first."""
     with internals.unobserved():
-        lineage = merged(trail for t in floats_in(list(tensors)) for trail in tracer.marks.of(t))
-    # Only values that nobody asked for compete. Among the others, the first is the start.
-    rivals = [trail for trail in lineage if RANK[trail.birth.cause] == 0] or lineage[:1]
-    by_call: dict[object, Trail] = {}
-    for trail in rivals:
-        by_call.setdefault(trail.birth.moment.site.call, _as_derivative(trail, lineage))
-    watched = replace(untraced(onset, checker), cleared=_cleared(tracer, lineage))
-    diverging = is_diverging(checker.recent)
-    return [
-        Suspect(_diagnose(watched, trail, onset, tracer, diverging), trail.birth)
-        for trail in by_call.values()
-    ]
+        reaching = (trail for t in floats_in(list(tensors)) for trail in tracer.marks.of(t))
+        lineage = merged(trail.coarse() for trail in reaching)
+        # Only values that nobody asked for compete. Among the others, the first is the start.
+        rivals = [trail for trail in lineage if RANK[trail.birth.cause] == 0] or lineage[:1]
+        by_call: dict[object, Trail] = {}
+        for trail in rivals:
+            by_call.setdefault(trail.birth.moment.site.call, _as_derivative(trail, lineage))
+        watched = replace(untraced(onset, checker), cleared=_cleared(tracer, lineage, onset))
+        if tracer.mishaps:
+            watched = watched.noting(f"The tracer could not follow {tracer.mishaps[0]}")
+        course = Course.of(checker)
+        if rivals and rivals[0].birth.cause is Cause.CONVERTED:
+            watched = replace(watched, came_from=_infinity_behind(lineage))
+        return [_suspect(watched, trail, onset, tracer, course) for trail in by_call.values()]
 
 
-def _diagnose(
-    watched: Diagnosis, trail: Trail, onset: Onset, tracer: Tracer, diverging: bool
-) -> Diagnosis:
-    birth = trail.birth
+def _suspect(
+    watched: Diagnosis, trail: Trail, onset: Onset, tracer: Tracer, course: Course
+) -> Suspect:
+    birth = trail.birth.at(highest(trail.tags))
     moment, site = birth.moment, birth.moment.site
     if site.place is None:
-        return watched.noting(f"The values were born in {site.op}, which no user code called.")
-    phase = _phase(birth, onset)
-    kind = kinds.classify(birth, diverging)
+        note = f"The values were born in {site.op}, which no user code called."
+        return Suspect(watched.noting(note), birth)
+    origin = Origin(
+        _phase(birth, onset),
+        site.op,
+        site.place.file,
+        site.place.line,
+        site.module,
+        moment.kernel,
+        site.place.source(),
+        str(site.caller) if site.caller else None,
+        site.caller.source() if site.caller else (),
+    )
+    kind = classify(birth, diverging=course.blow_up is not None)
+    advice = advise(birth, kind, course)
     bad_input = trail.bad_input
-    notes = []
     if birth.is_first_use:
-        bad_input = describe_input(moment, birth.element.shape, birth.element.rows)
-        notes.append("This is where the value was first used. It was made where no tracer ran.")
-    if phase != "optimizer" and 0 < moment.step < onset.step:
-        notes.append(f"The value was born earlier, at step {moment.step}.")
-    if moment.phase != "backward" and onset.subject is Subject.GRADIENT:
-        notes.append("The loss was finite: the value did its damage only in the backward pass.")
-    overflowed = kind in (kinds.OVERFLOW, kinds.DIVERGENCE) and phase == "forward"
-    return replace(
+        bad_input = describe_input(moment, birth.result.label, birth.whole.shape, birth.rows)
+    overflowed = kind in (Kind.OVERFLOW, Kind.DIVERGENCE) and origin.phase == "forward"
+    diagnosis = replace(
         watched,
-        origin=Origin(
-            phase,
-            site.op,
-            site.place.file,
-            site.place.line,
-            site.module,
-            moment.kernel,
-            site.place.source(),
-            str(site.caller) if site.caller else None,
-        ),
-        kind=kind.name,
-        mechanism=kind.mechanism,
-        fix=kind.fix,
-        element=birth.element,
+        origin=origin,
+        kind=kind.value,
+        mechanism=advice.why,
+        fix=advice.fix,
+        element=element_of(birth),
         bad_input=bad_input,
+        given=birth.background.given,
+        came_from=birth.background.came_from or watched.came_from,
         path=trail.describe(),
         activations=_rises(tracer.peaks) if overflowed else (),
-    ).noting(*notes)
+    ).noting(*_notes(birth, origin, onset))
+    is_other_kind = kind not in (Kind.DIVERGENCE, Kind.BAD_DATA)
+    if course.blow_up and course.has_updated and is_other_kind:
+        diagnosis = diagnosis.noting(
+            f"Training was diverging, which may be the real cause: {course.blow_up}. "
+            f"{course.lower_rate()}."
+        )
+    return Suspect(diagnosis, birth, Focus(origin, extreme_behind(birth, kind)))
+
+
+def _notes(birth: Birth, origin: Origin, onset: Onset) -> Iterator[str]:
+    moment = birth.moment
+    if birth.is_first_use:
+        yield "This is where the value was first used. It was made where no tracer ran."
+    if origin.phase != "optimizer" and 0 < moment.step < onset.step:
+        yield f"The value was born earlier, at step {moment.step}."
+    if moment.phase != "backward" and onset.subject is Subject.GRADIENT:
+        yield "The loss was finite: the value did its damage only in the backward pass."
+
+
+def _infinity_behind(lineage: Lineage) -> str | None:
+    """Where the infinite constants were put in that an op turned into NaN."""
+    masks = [trail.birth for trail in lineage if trail.birth.cause is Cause.MASK]
+    sites = [str(mask.moment.site) for mask in masks if not mask.is_first_use]
+    return f"The infinity goes back to {' and '.join(dict.fromkeys(sites))}." if sites else None
 
 
 def _rises(peaks: Iterable[tuple[str, float]]) -> tuple[Peak, ...]:
@@ -134,25 +161,19 @@ def _as_derivative(trail: Trail, lineage: Lineage) -> Trail:
     return trail
 
 
-def _cleared(tracer: Tracer, lineage: Lineage) -> tuple[str, ...]:
+def _cleared(tracer: Tracer, lineage: Lineage, onset: Onset) -> tuple[str, ...]:
+    """The other births. If a value came in from outside, any of them may have gone out first."""
+    unseen = Cause.ENTERED, Cause.WRITTEN
+    if tracer.mishaps or any(trail.birth.cause in unseen for trail in lineage):
+        return ()
     involved = {trail.birth.moment.site.call for trail in lineage}
     involved |= {hop.site.call for trail in lineage for hop in trail.hops}
     harmless = [
         f"{value} from {site} did not reach the failure"
-        for site, value in tracer.births
+        for site, phase, value in tracer.births
         if site.call not in involved and site.place
+        if phase != "backward" or onset.subject is not Subject.LOSS  # which they came too late for
     ]
     distinct = list(dict.fromkeys(harmless))
     more = len(distinct) - _MOST_CLEARED
     return (*distinct[:_MOST_CLEARED], *([f"and {more} more"] if more > 0 else []))
-
-
-def is_diverging(recent: Sequence[Step]) -> bool:
-    """Whether the loss or the gradient norm rose a thousandfold over the last finite steps."""
-    for series in ([abs(s.loss) for s in recent], [s.grad_norm for s in recent]):
-        last = [value for value in series if math.isfinite(value)][-3:]
-        rising = len(last) == 3 and all(a < b for a, b in pairwise(last))
-        finite = [value for value in series if math.isfinite(value)]
-        if rising and last[-1] > _DIVERGENT_GROWTH * min(finite):
-            return True
-    return False

@@ -2,19 +2,22 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
-from ..core.diagnosis import Element, Phase
+from ..core.diagnosis import Phase
 from ..instrument.norms import non_finite, pieces
-from .kernel_calls import KernelCall, lines_up
+from .elements import FIRST_TAG
+from .kernel_calls import KernelCall, elements_at, lines_up
 from .ops import Operands
 from .sites import Site
+from .values import Values, as_real, rows_of
 
-_MOST_ROWS = 8
 _MOST_OPERANDS = 5
 
 
@@ -50,101 +53,124 @@ class Moment:
     kernel: str
 
 
-class ForwardValues(NamedTuple):
-    """In a backward pass, what was saved of the call that is being differentiated."""
+class Operand(NamedTuple):
+    name: str  # in the kernel's schema, or for what a forward call saved, as in `input`
+    whole: Values | None  # None for a plain number
+    elements: NDArray[np.float64] | None  # at the birth's, if it lines up with them
+    label: str | None = None  # what the user calls it
 
-    input: Tensor | None = None
-    result: Tensor | None = None
+    @property
+    def value(self) -> float | None:
+        """At the birth's first element."""
+        return None if self.elements is None else float(self.elements[0])
+
+    @property
+    def peak(self) -> float:
+        if self.value is not None:
+            return abs(self.value) if math.isfinite(self.value) else 0.0
+        return self.whole.peak if self.whole else 0.0
 
 
 @dataclass(frozen=True)
+class Background:
+    """Of the forward call at an origin. It is gathered only once the origin is known."""
+
+    label: str | None = None  # of its argument
+    given: tuple[str, ...] = ()
+    came_from: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
 class Birth:
+    """It keeps the op's bad elements in the order of their tags, and is described by the first."""
+
     moment: Moment
     cause: Cause
-    element: Element  # the first bad one, as it is shown
-    is_nan: bool  # that element
-    dtype: torch.dtype
-    numbers: dict[str, float]  # the operands' values at that element, where they line up with it
-    forward_input: float | None = None  # likewise
-    is_first_use: bool = False  # the value is older than this op, and nothing saw it made
+    result: Operand
+    positions: NDArray[np.int64]  # of those elements, in the flattened result
+    rows: tuple[int, ...] = ()
+    operands: tuple[Operand, ...] = ()
+    saved: tuple[Operand, ...] = ()  # in a backward pass, of the call that is being differentiated
     calls: tuple[KernelCall, ...] = ()  # that may make it again, the most telling first
+    is_first_use: bool = False  # the value is older than this op, and nothing saw it made
+    background: Background = field(default_factory=Background)
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for the births of one line in one step, as in a loop."""
         return self.moment.step, self.moment.phase, self.moment.site, self.cause
 
+    @property
+    def whole(self) -> Values:
+        assert self.result.whole
+        return self.result.whole
+
+    @property
+    def value(self) -> float:
+        assert self.result.value is not None
+        return self.result.value
+
+    @property
+    def index(self) -> tuple[int, ...]:
+        return tuple(map(int, np.unravel_index(self.positions[0], self.whole.shape)))
+
+    @property
+    def numbers(self) -> dict[str, float]:
+        return {each.name: each.value for each in self.operands if each.value is not None}
+
+    def at(self, tag: int) -> "Birth":
+        """The birth of the one element that has this tag."""
+        rank = min(FIRST_TAG - tag, len(self.positions) - 1)
+
+        def cut(operand: Operand) -> Operand:
+            elements = operand.elements
+            return operand._replace(elements=None if elements is None else elements[[rank]])
+
+        return replace(
+            self,
+            result=cut(self.result),
+            positions=self.positions[[rank]],
+            operands=tuple(map(cut, self.operands)),
+            saved=tuple(map(cut, self.saved)),
+            calls=tuple(call.at_element(rank) for call in self.calls),
+        )
+
 
 def describe_birth(
     moment: Moment,
     cause: Cause,
     result: Tensor,
-    where: Tensor,
+    positions: Tensor,
     operands: Operands = (),
-    forward: ForwardValues = ForwardValues(),  # noqa: B008 (it is immutable)
+    saved: Operands = (),
     aligned: bool = False,
+    label_of: Callable[[Tensor], str | None] = lambda _: None,
 ) -> Birth:
-    """Describe the first element of `result` that `where` selects."""
-    first = torch.unravel_index(where.flatten().view(torch.uint8).argmax(), result.shape)
-    index = tuple(int(position) for position in first)
+    """Keep the elements of `result` at `positions`, and if the op is `aligned` their operands."""
 
-    def at_element(value: Any) -> Any:
+    def kept(name: str, value: Any, is_aligned: bool = aligned) -> Operand:
         if not isinstance(value, Tensor):
-            return value
-        is_aligned = aligned and lines_up(value.shape, result.shape)
-        return value.expand(result.shape)[index].item() if is_aligned else None
+            return Operand(name, None, np.full(len(positions), float(value)))
+        elements = None
+        if is_aligned and lines_up(value.shape, result.shape):
+            picked = as_real(elements_at(value.detach(), result.shape, positions))
+            elements = np.array(picked.tolist(), dtype=np.float64)
+        return Operand(name, Values.of(value), elements, label_of(value))
 
-    def shown(name: str, value: Any) -> str:
-        if (number := at_element(value)) is None:
-            return f"{name}: {_summary(value)}"
-        return f"{name} = {number:.9g}" + (f" ({_dtype(value)})" * isinstance(value, Tensor))
+    def all_kept(named: Operands) -> Sequence[Operand]:
+        return [kept(*operand) for operand in named[:_MOST_OPERANDS]]
 
-    def as_real(number: Any) -> Any:
-        return abs(number) if isinstance(number, complex) else number
-
-    saved = [(f"forward {name}", t) for name, t in forward._asdict().items() if t is not None]
-    bad, value = non_finite(result), result[index].item()
-    element = Element(
-        index,
-        f"{value:g}",
-        _dtype(result),
-        tuple(result.shape),
-        int(bad.count_nonzero()),
-        rows_of(bad),
-        tuple(shown(*operand) for operand in [*saved, *operands][:_MOST_OPERANDS]),
-    )
-    numbers = {name: as_real(n) for name, v in operands if (n := at_element(v)) is not None}
-    forward_input = as_real(at_element(forward.input))
     return Birth(
-        moment, cause, element, math.isnan(abs(value)), result.dtype, numbers, forward_input
+        moment,
+        cause,
+        kept("result", result, True),
+        np.array(positions.tolist(), dtype=np.int64),
+        rows_of(non_finite(result)),
+        tuple(all_kept(operands)),
+        tuple(all_kept(saved)),
     )
-
-
-def rows_of(mask: Tensor) -> tuple[int, ...]:
-    """The first few places on the first axis at which it is set."""
-    if not mask.ndim:
-        return ()
-    return tuple(mask.reshape(len(mask), -1).any(1).nonzero()[:_MOST_ROWS, 0].tolist())
 
 
 def looks_like_mask(tensor: Tensor) -> bool:
     """Whether all its elements are 0 or infinite."""
     return all((piece.isinf() | (piece == 0)).all() for piece in pieces(tensor))
-
-
-def _summary(tensor: Tensor) -> str:
-    described = f"{_dtype(tensor)} {list(tensor.shape)}"
-    bounds, bad = [], tensor.numel()
-    for piece in pieces(tensor):
-        if len(finite := piece[piece.isfinite()]):
-            bounds += [
-                end.item() for end in (finite.abs() if finite.is_complex() else finite).aminmax()
-            ]
-            bad -= len(finite)
-    if bounds:
-        described += f" from {min(bounds):.4g} to {max(bounds):.4g}"
-    return described + (f", {bad} non-finite" if bad else "")
-
-
-def _dtype(value: Any) -> str:
-    return str(getattr(value, "dtype", "")).removeprefix("torch.")

@@ -1,7 +1,7 @@
 """Knowing which torch function the user called, while its low-level ops run."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
@@ -12,28 +12,34 @@ _SPELLINGS = {
 }
 
 
+class Call(NamedTuple):
+    func: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class Calls(TorchFunctionMode):
-    """Keeps the outermost running torch call, and the arguments of the last one that raised."""
+    """Keeps the outermost running torch call, and the last one that raised."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._running: Callable[..., Any] | None = None
-        self.raised: tuple[BaseException, Any] | None = None
+        self.running: Call | None = None
+        self.raised: tuple[BaseException, Call] | None = None
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self._running = func
+        self.running = call = Call(func, args, kwargs or {})
         try:
-            return func(*args, **(kwargs or {}))
+            return func(*args, **call.kwargs)
         except Exception as error:
-            self.raised = error, (args, kwargs)
+            self.raised = error, call
             raise
         finally:
-            self._running = None
+            self.running = None
 
     def name(self) -> str | None:
-        name = getattr(self._running, "__name__", None)
+        name = self.running and getattr(self.running.func, "__name__", None)
         return torch_name(name) if name and name not in ("__get__", "backward", "grad") else None
 
 

@@ -25,7 +25,7 @@ def culprits_of(error: BaseException, tracer: Tracer) -> list[Tensor]:
 def _in_view_of(error: BaseException, tracer: Tracer) -> Iterator[object]:
     """Groups of values, the likeliest cause first."""
     if tracer.calls.raised and tracer.calls.raised[0] is error:
-        yield tracer.calls.raised[1]
+        yield tracer.calls.raised[1][1:]
         yield tracer.last_cast if is_bad_index(error) else None
         return
     is_explicit = names_non_finite(error)

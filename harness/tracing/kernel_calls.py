@@ -1,14 +1,16 @@
 """One low-level call with its operands, kept so that it can be shown on its own."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..instrument import internals
-from ..instrument.norms import is_plain
-from .ops import Op, Operands, floats_in, op_of
+from ..instrument.norms import can_be_bad, is_plain
+from .ops import Op, Operands, floats_in, is_readable, op_of
 
 _MOST_BYTES = 64 * 2**20
 
@@ -20,6 +22,7 @@ class KernelCall:
     kwargs: dict[str, Any]
     output: str | int | None = None  # the argument or the result that is bad, if not the only one
     differentiated: tuple[str, ...] = ()  # the arguments whose gradient is bad, not the result
+    is_cut: bool = False  # to some elements, which its tensors list
 
     def tensors(self) -> list[Tensor]:
         leaves = internals.tree_leaves((self.args, self.kwargs))
@@ -32,12 +35,38 @@ class KernelCall:
         args, kwargs = internals.tree_map(on_tensor, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
-    def at_element(self, shape: torch.Size, index: tuple[int, ...]) -> "KernelCall":
-        """A pointwise call, cut to the operands of one element of its result."""
+    def with_floats(
+        self, change: Callable[[Tensor], Tensor], number: float | None = None
+    ) -> "KernelCall":
+        """With each floating-point tensor changed, and with `number` for each plain float."""
+
+        def on_leaf(leaf: Any) -> Any:
+            if isinstance(leaf, Tensor):
+                return change(leaf) if is_readable(leaf) and can_be_bad(leaf) else leaf.clone()
+            return number if isinstance(leaf, float) and number is not None else leaf
+
+        args, kwargs = internals.tree_map(on_leaf, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def run(self) -> Tensor:
+        """The result in question. The call may write to its operands."""
+        kernel: Any = attrgetter(self.name)(torch.ops)
+        returned = kernel(*self.args.values(), **self.kwargs)
+        if isinstance(self.output, str):
+            return next(floats_in({**self.args, **self.kwargs}[self.output]))
+        return [*floats_in(returned)][self.output or 0]
+
+    def at_elements(self, shape: torch.Size, positions: Tensor) -> "KernelCall":
+        """A pointwise call, cut to the operands of some elements of its result."""
         if not all(lines_up(tensor.shape, shape) for tensor in self.tensors()):
             return self
         # A tensor without dimensions stays so, since torch gives its dtype less weight.
-        return self.mapped(lambda t: t.expand(shape)[index][None] if t.ndim else t)
+        cut = self.mapped(lambda t: elements_at(t, shape, positions) if t.ndim else t)
+        return replace(cut, is_cut=True)
+
+    def at_element(self, rank: int) -> "KernelCall":
+        """Cut further to one of those elements."""
+        return self.mapped(lambda t: t[rank : rank + 1] if self.is_cut and t.ndim else t)
 
     def copied(self) -> "KernelCall | None":
         """With operands of its own, unless they are too large to keep."""
@@ -85,3 +114,9 @@ def operands_of(op: Op, call: KernelCall) -> Operands:
 def lines_up(operand: torch.Size, result: torch.Size) -> bool:
     sizes = zip(reversed(operand), reversed(result), strict=False)
     return len(operand) <= len(result) and all(size in (1, full) for size, full in sizes)
+
+
+def elements_at(operand: Tensor, shape: torch.Size, positions: Tensor) -> Tensor:
+    """Its values at these flat positions of a result with which it lines up."""
+    index = torch.unravel_index(positions.to(operand.device), shape or (1,))
+    return operand.expand(shape or (1,))[index]

@@ -1,156 +1,180 @@
-"""The kinds of failure: what each means, its usual fix, and how to tell them apart."""
+"""The kinds of failure, and how to tell them apart by the values at the origin."""
 
-from typing import NamedTuple
+import enum
+import math
+from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
-from .births import Birth, Cause
+from ..instrument import internals
+from ..instrument.random_state import RandomState
+from .births import Birth, Cause, Operand
+from .sources import Extreme, Sign
+from .values import as_real
 
 
-class Kind(NamedTuple):
-    name: str
-    mechanism: str
-    fix: str
+class Kind(enum.Enum):
+    BAD_DATA = "bad data"
+    UNINITIALISED = "uninitialised memory"
+    CONSTANT = "non-finite constant"
+    MASKED_ROW = "fully masked row"
+    MASKED_BRANCH = "masked branch"
+    INFINITE_ARITHMETIC = "arithmetic on infinity"
+    EMPTY_REDUCTION = "empty reduction"
+    EPSILON_UNDERFLOW = "epsilon underflow"
+    ZERO_BY_ZERO = "0/0"
+    DIVISION_BY_ZERO = "division by zero"
+    LOG_AT_ZERO = "log at 0"
+    ROOT_AT_ZERO = "root at 0"
+    DOMAIN_EDGE = "edge of domain"
+    OUTSIDE_DOMAIN = "outside domain"
+    OVERFLOW = "overflow"
+    DIVERGENCE = "divergence"
+    UNKNOWN = "unclassified"
 
 
-BAD_DATA = Kind(
-    "bad data",
-    "The value was already non-finite when it reached the model.",
-    "Drop, fill or mask such values where they are made or loaded.",
-)
-UNINITIALISED = Kind(
-    "uninitialised memory",
-    "The tensor was allocated without values, and read before all of it was written.",
-    "Initialise it, or allocate it with torch.zeros.",
-)
-CONSTANT = Kind(
-    "non-finite constant",
-    "A NaN or infinity that was put in as a plain number was never masked out again.",
-    "Check where the number comes from. For a mask, use torch.finfo(dtype).min, or keep the masked "
-    "positions out of the loss.",
-)
-MASKED_ROW = Kind(
-    "fully masked row",
-    "Every entry of a row is -inf, so its softmax is 0/0.",
-    "Leave each row one unmasked entry, or mask with torch.finfo(dtype).min.",
-)
-MASKED_BRANCH = Kind(
-    "masked branch",
-    "The forward pass discarded a non-finite value, but the backward pass still multiplies it by a "
-    "zero gradient, which gives NaN.",
-    "Make the op's input safe before the op, with where, clamp or indexing: masking its result is "
-    "too late.",
-)
-INFINITE_ARITHMETIC = Kind(
-    "arithmetic on infinity",
-    "An infinite operand met 0 or another infinity, and the result is undefined.",
-    "Leave the infinite entries out before this op, or use a large finite value in their place.",
-)
-EMPTY_REDUCTION = Kind(
-    "empty reduction",
-    "The average is over no elements (or, for a variance, over one), so it is 0/0.",
-    "Sum, and divide by the count clamped to at least 1; or skip such batches.",
-)
-EPSILON_UNDERFLOW = Kind(
-    "epsilon underflow",
-    "The divisor is 0 in float16, where an epsilon under 6e-8 and small squares round to 0.",
-    "Use an epsilon that float16 can hold, such as 1e-4, or do this in float32.",
-)
-ZERO_BY_ZERO = Kind(
-    "0/0",
-    "The dividend and the divisor are both 0.",
-    "Clamp the divisor away from 0, or leave such entries out before dividing.",
-)
-DIVISION_BY_ZERO = Kind("division by zero", "The divisor is 0.", ZERO_BY_ZERO.fix)
-LOG_AT_ZERO = Kind(
-    "log at 0",
-    "The logarithm's argument is exactly 0, where its value and its slope are infinite.",
-    "Work in log space (log_softmax, logsigmoid), or clamp the argument rather than the result.",
-)
-ROOT_AT_ZERO = Kind(
-    "root at 0",
-    "A root, or a power below 1, has a finite value at 0 but an infinite slope.",
-    "Put an epsilon under the root, not beside it, or clamp the argument above 0.",
-)
-DOMAIN_EDGE = Kind(
-    "edge of domain",
-    "The argument is exactly at the end of the op's domain, where the value or slope is infinite.",
-    "Clamp the argument to just inside the domain, or avoid the round trip through the bound.",
-)
-OUTSIDE_DOMAIN = Kind(
-    "outside domain",
-    "The op is undefined for this argument, as a root or a logarithm is below 0.",
-    "Clamp the argument into the domain: round-off alone can carry it outside.",
-)
-OVERFLOW = Kind(
-    "overflow",
-    "Finite operands gave a value too large for the dtype.",
-    "Bound or rescale what goes in, work in log space, or use a wider dtype.",
-)
-DIVERGENCE = Kind(
-    "divergence",
-    "The loss or the gradients grew step after step until this op overflowed. The op itself is "
-    "probably innocent.",
-    "Lower the learning rate, normalise the inputs, clip gradients, or bound what amplifies them.",
-)
-UNKNOWN = Kind(
-    "unclassified",
-    "The op gave NaN from finite operands, in no pattern that is known here.",
-    "Try the op alone on the operands shown.",
-)
-
-_LOGS = {"log", "log2", "log10", "log1p", "xlogy", "logit", "kl_div", "binary_cross_entropy"}
-_ROOTS = {"sqrt", "rsqrt", "pow", "std", "norm", "linalg_norm", "linalg_vector_norm", "hypot"}
-_BOUNDED = {"acos", "asin", "atanh", "acosh", "arccos", "arcsin", "arctanh", "erfinv"}
+# The ends of each op's domain. A logarithm's argument is 0 at them.
+LOGS = {
+    **dict.fromkeys(["log", "log2", "log10", "xlogy"], (0.0, math.inf)),
+    **dict.fromkeys(["logit", "binary_cross_entropy"], (0.0, 1.0)),
+    "log1p": (-1.0, math.inf),
+}
+BOUNDED = {
+    **dict.fromkeys(["acos", "asin", "atanh", "erfinv"], (-1.0, 1.0)),
+    **dict.fromkeys(["arccos", "arcsin", "arctanh"], (-1.0, 1.0)),
+    **dict.fromkeys(["acosh", "arccosh"], (1.0, math.inf)),
+}
+_POWERS = {"sqrt", "rsqrt", "pow"}
+_ROOTS = {*_POWERS, "std", "norm", "linalg_norm", "linalg_vector_norm", "hypot", "cdist"}
+_POLES = {"lgamma", "digamma", "polygamma", "special_ndtri", "special_zeta"}
 _AVERAGES = {"mean", "nanmean", "std", "var", "std_mean", "var_mean", "median"}
-_DIVISORS = {"div": "other", "reciprocal": "self", "addcdiv": "tensor2"}
+_DIVISORS = {"div": "other", "reciprocal": "self", "addcdiv": "tensor2", "remainder": "other"}
+_DIVISORS |= {"fmod": "other", "floor_divide": "other"}
 
 
 def classify(birth: Birth, diverging: bool) -> Kind:
     moment = birth.moment
     if birth.cause is Cause.UNINITIALISED:
-        return UNINITIALISED
+        return Kind.UNINITIALISED
     if birth.cause is Cause.ENTERED or (birth.cause is Cause.WRITTEN and moment.phase == "data"):
-        return BAD_DATA
+        return Kind.BAD_DATA
     if birth.cause in (Cause.WRITTEN, Cause.MASK):
-        return CONSTANT
-    if birth.cause is Cause.CONVERTED:
-        if moment.phase == "backward":
-            return MASKED_BRANCH
-        if "softmax" in moment.kernel or "attention" in moment.kernel:
-            return MASKED_ROW
-        return EMPTY_REDUCTION if "nll_loss" in moment.kernel else INFINITE_ARITHMETIC
-    kind = (moment.phase == "backward" and _of_derivative(birth)) or _of_value(birth)
-    return DIVERGENCE if diverging and kind in (OVERFLOW, UNKNOWN) else kind
+        return Kind.CONSTANT
+    # What a wider type gets right has overflowed, whatever else was among its operands.
+    exact = in_float64(birth)
+    is_wide_enough = exact is not None and math.isfinite(exact)
+    if birth.cause is Cause.CONVERTED and not (is_wide_enough and _is_huge(birth)):
+        return _of_infinity(birth)
+    kind = _of_value(birth, is_wide_enough)
+    if moment.phase == "backward":
+        kind = _of_derivative(birth, kind)
+    return Kind.DIVERGENCE if diverging and kind in (Kind.OVERFLOW, Kind.UNKNOWN) else kind
 
 
-def _of_derivative(birth: Birth) -> Kind | None:
-    op, argument = birth.moment.site.op, birth.forward_input or 0
-    if op in _BOUNDED:
-        return DOMAIN_EDGE if abs(argument) <= 1 else OUTSIDE_DOMAIN
-    if op in _LOGS:
-        return LOG_AT_ZERO
-    if op in _ROOTS and argument <= 0:
-        return ROOT_AT_ZERO if argument == 0 else OUTSIDE_DOMAIN
+def argument_of(birth: Birth) -> Operand | None:
+    """The operand that was out of range. For a derivative, it is one of the forward call."""
+    operands = {operand.name: operand for operand in birth.operands}
+    kernel, op = birth.moment.kernel, birth.moment.site.op
+    if birth.moment.phase == "backward":
+        saved = {operand.name: operand for operand in birth.saved}
+        return saved.get("second input" if op in ("div", "xlogy") else "input")
+    return operands.get(_DIVISORS.get(kernel, "other" if kernel == "xlogy" else "self"))
+
+
+def largest_of(birth: Birth) -> Operand | None:
+    return max(birth.operands, key=lambda operand: operand.peak, default=None)
+
+
+def extreme_behind(birth: Birth, kind: Kind) -> Extreme | None:
+    """The sort of finite value that is to blame, if it is one that can be followed back."""
+    argument, largest = argument_of(birth), largest_of(birth)
+    value = argument.value if argument else None
+    if kind in (Kind.OVERFLOW, Kind.DIVERGENCE):
+        is_large = largest is not None and largest.peak > 10
+        return (
+            Extreme(Sign.HUGE, max(10, math.sqrt(largest.peak))) if largest and is_large else None
+        )
+    if kind is Kind.OUTSIDE_DOMAIN and birth.moment.site.op not in BOUNDED:
+        return Extreme(Sign.NEGATIVE)
+    at_zero = Kind.ZERO_BY_ZERO, Kind.DIVISION_BY_ZERO, Kind.EPSILON_UNDERFLOW, Kind.ROOT_AT_ZERO
+    return (
+        Extreme(Sign.ZERO) if kind in at_zero or (kind is Kind.LOG_AT_ZERO and value == 0) else None
+    )
+
+
+def in_float64(birth: Birth) -> float | None:
+    """The birth's element as its kernel gives it in float64, if that can be tried."""
+    if not birth.calls or not birth.calls[-1].name.startswith("aten."):
+        return None
+    call, random = birth.calls[-1], RandomState.save()
+    with suppress(Exception), internals.unobserved(), torch.no_grad():
+        call = replace(call, kwargs={k: v for k, v in call.kwargs.items() if k != "dtype"})
+        try:
+            wide = call.with_floats(
+                lambda t: t.to(torch.promote_types(t.dtype, torch.double), copy=True)
+            )
+            result = as_real(wide.run())
+        finally:
+            random.restore()
+        return float(result.flatten()[0] if call.is_cut else result[birth.index])
     return None
 
 
-def _of_value(birth: Birth) -> Kind:
-    kernel, numbers = birth.moment.kernel, birth.numbers
-    is_nan = birth.is_nan
-    has_epsilon = birth.moment.site.op not in _DIVISORS
+def _is_huge(birth: Birth) -> bool:
+    """Whether the square of an operand is near the end of the dtype's range."""
+    largest = largest_of(birth)
+    return bool(largest and largest.peak > math.sqrt(torch.finfo(birth.whole.dtype).max) / 100)
+
+
+def _of_infinity(birth: Birth) -> Kind:
+    kernel = birth.moment.kernel
+    if birth.moment.phase == "backward":
+        return Kind.MASKED_BRANCH
+    if "softmax" in kernel or "attention" in kernel:
+        return Kind.MASKED_ROW
+    return Kind.EMPTY_REDUCTION if "nll_loss" in kernel else Kind.INFINITE_ARITHMETIC
+
+
+def _of_value(birth: Birth, is_wide_enough: bool) -> Kind:
+    """What went wrong in the kernel itself."""
+    kernel, numbers, is_nan = birth.moment.kernel, birth.numbers, math.isnan(birth.value)
     if kernel in _DIVISORS and numbers.get(_DIVISORS[kernel], 0) == 0:
-        if has_epsilon and birth.dtype is torch.float16:
-            return EPSILON_UNDERFLOW
-        return ZERO_BY_ZERO if is_nan else DIVISION_BY_ZERO
-    if kernel in _LOGS:
-        return OUTSIDE_DOMAIN if is_nan else LOG_AT_ZERO
-    if kernel in _BOUNDED:
-        return OUTSIDE_DOMAIN if is_nan else DOMAIN_EDGE
-    if kernel in ("sqrt", "rsqrt", "pow") and (is_nan or numbers.get("self") == 0):
-        return OUTSIDE_DOMAIN if is_nan else DIVISION_BY_ZERO
-    if is_nan and (kernel in _AVERAGES or "loss" in kernel):
-        return EMPTY_REDUCTION
+        has_epsilon = birth.moment.site.op not in _DIVISORS and birth.moment.phase != "backward"
+        if has_epsilon and birth.whole.dtype is torch.float16:
+            return Kind.EPSILON_UNDERFLOW
+        return Kind.ZERO_BY_ZERO if is_nan else Kind.DIVISION_BY_ZERO
+    if kernel in LOGS:
+        return Kind.OUTSIDE_DOMAIN if is_nan else Kind.LOG_AT_ZERO
+    if kernel in BOUNDED:
+        return Kind.OUTSIDE_DOMAIN if is_nan else Kind.DOMAIN_EDGE
+    if kernel in _POWERS and (is_nan or numbers.get("self") == 0):
+        return Kind.OUTSIDE_DOMAIN if is_nan else Kind.DIVISION_BY_ZERO
+    if is_wide_enough:
+        return Kind.OVERFLOW
+    if is_nan and (kernel in _AVERAGES or "nll_loss" in kernel or _is_empty(birth)):
+        return Kind.EMPTY_REDUCTION
+    if kernel in _POLES:
+        return Kind.DOMAIN_EDGE
     # Sums of products that overflow in both directions come out as NaN.
-    accumulates = kernel.endswith(("mm", "mv", "dot", "sum")) or "convolution" in kernel
-    return UNKNOWN if is_nan and not accumulates else OVERFLOW
+    grows = not is_nan and (bool(numbers) or in_float64(birth) is None)
+    return Kind.OVERFLOW if grows or _is_huge(birth) else Kind.UNKNOWN
+
+
+def _is_empty(birth: Birth) -> bool:
+    return any(operand.whole and 0 in operand.whole.shape for operand in birth.operands)
+
+
+def _of_derivative(birth: Birth, of_kernel: Kind) -> Kind:
+    """The same, in terms of the forward call."""
+    op, argument = birth.moment.site.op, argument_of(birth)
+    value = argument.value if argument else None
+    is_singular = of_kernel in (Kind.ZERO_BY_ZERO, Kind.DIVISION_BY_ZERO)
+    if ends := LOGS.get(op) or BOUNDED.get(op):
+        if value is not None and not ends[0] <= value <= ends[1]:
+            return Kind.OUTSIDE_DOMAIN
+        if value in ends or is_singular:
+            return Kind.LOG_AT_ZERO if op in LOGS else Kind.DOMAIN_EDGE
+    if op in _ROOTS and is_singular:
+        return Kind.ROOT_AT_ZERO
+    return of_kernel

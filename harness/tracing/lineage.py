@@ -1,15 +1,15 @@
-"""Which births each tensor's non-finite values descend from."""
+"""Trails: the births that a tensor's non-finite values descend from, and the way they came."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.diagnosis import Phase
-from ..instrument.norms import pieces, whole_storage
 from .births import RANK, Birth
+from .elements import FIRST_TAG, Tags, highest
 from .sites import Site
 
 _MOST_BIRTHS = 12
@@ -19,32 +19,39 @@ _TRAIL_ENDS = 4  # a long trail keeps this many hops at either end
 class Hop(NamedTuple):
     site: Site
     phase: Phase
+    within: str | None = None  # the name of the state or the checkpoint entry that held the values
+
+    def __str__(self) -> str:
+        within = self.within or self.site.module
+        derivative = "derivative of " * (self.phase == "backward")
+        return f"{derivative}{self.site}" + (f" ({within})" if within else "")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Trail:
-    """The way that a birth's values have come."""
+    """The way that a birth's values have come to a tensor, and the elements that they are in."""
 
     birth: Birth
+    tags: Tags = FIRST_TAG
     hops: tuple[Hop, ...] = ()
     omitted: int = 0
     bad_input: str | None = None  # where the values first met the model, if they are data
 
     def through(self, hop: Hop) -> "Trail":
         last = self.hops[-1] if self.hops else Hop(self.birth.moment.site, self.birth.moment.phase)
-        if hop == last:
+        if hop == last or str(hop) == str(last):
             return self
         hops, omitted = (*self.hops, hop), self.omitted
         if len(hops) > 2 * _TRAIL_ENDS:
             hops, omitted = hops[:_TRAIL_ENDS] + hops[-_TRAIL_ENDS:], omitted + 1
-        return Trail(self.birth, hops, omitted, self.bad_input)
+        return replace(self, hops=hops, omitted=omitted)
+
+    def coarse(self) -> "Trail":
+        """As if it had reached every bad element."""
+        return replace(self, tags=highest(self.tags))
 
     def describe(self) -> tuple[str, ...]:
-        lines = [
-            f"{'derivative of ' * (hop.phase == 'backward')}{hop.site}"
-            + (f" ({hop.site.module})" if hop.site.module else "")
-            for hop in self.hops
-        ]
+        lines = [*map(str, self.hops)]
         if self.omitted:
             lines.insert(_TRAIL_ENDS, f"... {self.omitted} more ...")
         return tuple(lines)
@@ -54,72 +61,33 @@ Lineage = tuple[Trail, ...]
 
 
 def merged(trails: Iterable[Trail]) -> Lineage:
-    """One trail a birth, by rank and then by age."""
-    distinct: dict[Any, Trail] = {}
-    for trail in sorted(trails, key=lambda t: (RANK[t.birth.cause], t.birth.moment.order)):
-        distinct.setdefault(trail.birth.key, trail)
-    return tuple(distinct.values())[:_MOST_BIRTHS]
+    """One trail a birth, by rank and then by age. Their tags must be those of one tensor.
+
+    A line's later births are kept only for the elements that they add.
+    """
+    by_key: dict[Any, list[Trail]] = {}
+    for trail in sorted(trails, key=_precedence):
+        kept = by_key.setdefault(trail.birth.key, [])
+        if kept and kept[-1].birth is trail.birth:
+            kept[-1] = replace(kept[-1], tags=_joined(kept[-1].tags, trail.tags))
+        elif not any(_covers(other.tags, trail.tags) for other in kept):
+            kept.append(trail)
+    firsts = [kept[0] for kept in by_key.values()]
+    others = [trail for kept in by_key.values() for trail in kept[1:]]
+    return tuple(sorted([*firsts, *others][:_MOST_BIRTHS], key=_precedence))
 
 
-class Marks:
-    """Lineages by storage, so that views share one. A mark is freed with its storage."""
-
-    def __init__(self) -> None:
-        self._by_storage = WeakIdKeyDictionary()
-
-    def __bool__(self) -> bool:
-        return bool(self._by_storage)
-
-    def of(self, tensor: Tensor) -> Lineage:
-        marked = self._by_storage.get(tensor.untyped_storage())
-        return marked[0] if marked else ()
-
-    def __iter__(self) -> Iterator[tuple[Tensor, Lineage]]:
-        for storage, (lineage, dtype) in list(self._by_storage.items()):
-            yield whole_storage(storage, dtype), lineage
-
-    def write(self, tensor: Tensor, lineage: Lineage) -> None:
-        """Mark a result. Writing to part of a storage leaves the rest's lineage standing."""
-        storage = tensor.untyped_storage()
-        if tensor.nbytes < storage.nbytes():
-            lineage = merged((*lineage, *self.of(tensor)))
-        self._by_storage[storage] = lineage, tensor.dtype
-
-    def clear(self, tensor: Tensor) -> None:
-        self._by_storage.pop(tensor.untyped_storage(), None)
+def _precedence(trail: Trail) -> tuple[int, int, int]:
+    return RANK[trail.birth.cause], trail.birth.moment.order, id(trail.birth)
 
 
-class LastingMarks:
-    """Marks that are kept while no tracer runs, and so while anything may write to their memory."""
-
-    def __init__(self) -> None:
-        self._by_storage = WeakIdKeyDictionary()
-
-    def of(self, tensor: Tensor) -> Lineage:
-        kept = self._by_storage.get(tensor.untyped_storage())
-        return kept[0] if kept else ()
-
-    def keep(self, tensor: Tensor, lineage: Lineage) -> None:
-        storage = tensor.untyped_storage()
-        if lineage:
-            self._by_storage[storage] = (
-                lineage,
-                tensor.dtype,
-                _count_bad(whole_storage(storage, tensor.dtype)),
-            )
-        else:
-            self._by_storage.pop(storage, None)
-
-    def still_true(self) -> Marks:
-        """Without those whose memory has since got bad values that they do not account for."""
-        marks = Marks()
-        for storage, (lineage, dtype, then) in list(self._by_storage.items()):
-            now = _count_bad(values := whole_storage(storage, dtype))
-            if now[0] <= then[0] and now[1] <= then[1]:
-                marks.write(values, lineage)
-        return marks
+def _joined(one: Tags, other: Tags) -> Tags:
+    if isinstance(one, Tensor) and isinstance(other, Tensor):
+        return torch.maximum(one, other)
+    return max(highest(one), highest(other))
 
 
-def _count_bad(values: Tensor) -> tuple[int, int]:
-    parts = pieces(values)
-    return sum(int(p.isnan().sum()) for p in parts), sum(int(p.isinf().sum()) for p in parts)
+def _covers(one: Tags, other: Tags) -> bool:
+    if isinstance(one, int) or isinstance(other, int):
+        return isinstance(one, int)
+    return not ((other > 0) & (one == 0)).any()

@@ -10,13 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from ..instrument import internals
-from ..instrument.norms import FLOATS, is_finite
+from ..instrument.norms import FLOATS, is_finite, is_plain
 from .calls import torch_name
 
 # In-place ops that never read what they overwrite.
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "exponential", "random"}
 # Batch normalisation writes to these though its schema does not say so.
 _RUNNING_STATISTICS = {"running_mean", "running_var"}
+_MOVING = {
+    *("cat", "stack", "repeat", "flip", "roll", "constant_pad_nd", "tril", "triu", "from_numpy"),
+    *("index", "index_select", "gather", "take", "masked_select", "embedding"),
+    *("index_put", "index_put_impl", "index_copy", "masked_scatter", "scatter"),
+    *("slice_scatter", "select_scatter", "slice_backward", "select_backward"),
+}
 _PLAIN_TENSORS = {Tensor, nn.Parameter}
 
 Operands = Sequence[tuple[str, Any]]
@@ -32,6 +38,8 @@ class Op:
     allocates: bool  # new memory for its results
     is_pointwise: bool
     is_listwise: bool  # it does one thing to each member of its lists, as optimizers' ops do
+    moves: bool  # it only copies elements, unless it is told to accumulate
+    is_built_in: bool  # others may have any effect, so they are never run again
 
     @property
     def leaves_uninitialised(self) -> bool:
@@ -58,6 +66,8 @@ def op_of(func: Any) -> Op:
         allocates=not only_views and not any(is_written for _, is_written in arguments),
         is_pointwise=torch.Tag.pointwise in func.tags or name in ("masked_fill", "copy", "to_copy"),
         is_listwise=raw_name.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
+        moves=name in _MOVING and "reduce" not in dict(arguments),
+        is_built_in=func.namespace == "aten",
     )
 
 
@@ -71,6 +81,13 @@ def floats_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from floats_in(item)
+
+
+def is_readable(value: Any) -> bool:
+    """Whether it is a tensor with dense values in memory of its own."""
+    if not (isinstance(value, Tensor) and is_plain(value)):
+        return False
+    return not (internals.is_zero_tensor(value) or internals.is_transformed(value))
 
 
 def is_bad(tensor: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ class Site(NamedTuple):
     caller: Place | None  # if it is a library's, the user's own line that led there
     module: str | None
     context: Role | None  # DATA, OPTIMIZER, RECOMPUTATION or CHECKING
+    is_in_library: bool = False
 
     @property
     def call(self) -> tuple[str, Place | None]:
@@ -55,6 +57,7 @@ class RecordedFrame(NamedTuple):
     """It has what `site_of` reads of a frame."""
 
     f_code: CodeType
+    f_lasti: int
     f_lineno: int
     f_globals: dict[str, Any]
     f_back: "RecordedFrame | None"
@@ -72,28 +75,30 @@ class Caller(NamedTuple):
         for code, instruction, variables in reversed(stack):
             if role_of(code) in (Role.USER, Role.LIBRARY, Role.FUNCTION):
                 lines = (line for start, end, line in code.co_lines() if start <= instruction < end)
-                frame = RecordedFrame(code, next(lines, 0) or 0, variables, frame)
+                frame = RecordedFrame(code, instruction, next(lines, 0) or 0, variables, frame)
         return Caller(frame, Role.DATA if is_fetching else None)
 
 
-def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
-    """Read the stack. In a backward pass, only the frames that the pass itself has entered count.
+def frames(recorded: Caller) -> Iterator[tuple[Role, Any]]:
+    """The stack, innermost first. In a backward pass, only what the pass itself has entered."""
+    frame: Any = sys._getframe(1)
+    while frame and (role := role_of(frame.f_code)) is not Role.AUTOGRAD_ENTRY:
+        if role is not Role.PLUMBING:
+            yield role, frame
+        frame = recorded.frame if role is Role.REPLAY else frame.f_back
 
-    If the user called a torch function that is written in Python, its name replaces `op`.
-    """
+
+def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
+    """If the user called a torch function that is written in Python, its name replaces `op`."""
     place = caller = module = optimizer = None
     context: Role | None = None
     in_library, naming = False, True
-    frame: Any = sys._getframe(1)
-    while frame:
-        role = role_of(frame.f_code)
-        if role is Role.PLUMBING:
-            pass
-        elif role is Role.USER or role is Role.LIBRARY:
+    for role, frame in frames(recorded):
+        if role is Role.USER or role is Role.LIBRARY:
             if place is None:
-                place, in_library, naming = _place(frame), role is Role.LIBRARY, False
-            elif in_library and role is Role.USER:
-                caller, in_library = _place(frame), False
+                place, in_library, naming = place_of(frame), role is Role.LIBRARY, False
+            elif in_library and caller is None and role is Role.USER:
+                caller = place_of(frame)
         elif role is Role.MODULE_CALL:
             module, naming = module or registry.name_of(frame.f_locals["self"]), False
         elif role is Role.FUNCTION:
@@ -101,20 +106,14 @@ def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
         elif role is Role.OPTIMIZER:
             if naming:  # else this is a closure that the optimizer evaluates
                 op = f"{type(frame.f_locals['self']).__name__}.step"
-                context, naming, optimizer = role, False, _place(frame)
-        elif role is Role.AUTOGRAD_ENTRY:
-            break
-        elif role is Role.REPLAY:
-            frame, context = recorded.frame, context or recorded.context
-            continue
+                context, naming, optimizer = role, False, place_of(frame)
         else:
-            context = context or role
-        frame = frame.f_back
+            context = context or (recorded.context if role is Role.REPLAY else role)
     # No line of a task calls its optimizer.
-    return Site(op, place or optimizer, caller, module, context)
+    return Site(op, place or optimizer, caller, module, context, in_library)
 
 
-def _place(frame: FrameType) -> Place:
+def place_of(frame: FrameType) -> Place:
     variables = frame.f_globals  # under `python -m`, only the spec has the module's real name
     module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
     return Place(frame.f_code.co_filename, frame.f_lineno, str(module))

@@ -3,67 +3,74 @@
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.diagnosis import Origin, Phase
+from ..core.errors import describe
 from ..instrument import internals
+from ..instrument.objects import tensors_in
 from ..instrument.registry import ModuleRegistry
 from ..instrument.roles import Role
-from .births import Birth, Cause, ForwardValues, Moment
+from .arguments import Arguments, arguments_of
+from .births import Background, Birth, Cause, Moment
 from .calls import Calls
 from .eager import eagerly
-from .kernel_calls import KernelCall, call_behind, kernel_call, operands_of
-from .lineage import Lineage, Marks
-from .ops import Op, floats_in, is_bad, op_of
-from .propagation import account_for
+from .kernel_calls import KernelCall, call_behind, kernel_call
+from .lineage import Lineage
+from .marks import Marks
+from .ops import Op, floats_in, is_bad, is_readable, op_of
+from .propagation import Accounting
 from .sites import Caller, Site, site_of
+from .sources import Extreme, Sources
+from .surroundings import ForwardCall, Surroundings
+from .values import described
 
-_FORWARD = "nan-harness forward call"  # a key in the metadata of a backward node
 _HEALED_INFINITY = 1e4  # fits float16, and still works as a mask
 _MOST_PEAKS = 256
-_ARITHMETIC = {"add", "sub", "rsub", "mul", "div", "pow", "addcmul", "addcdiv", "lerp"}
-
+_MOST_GIVEN = 6
 
 _order = itertools.count()  # shared, since marks outlive the tracer that made them
 
 
-class _ForwardCall(NamedTuple):
-    site: Site
-    is_pointwise: bool
-    call: KernelCall | None
+class Focus(NamedTuple):
+    """An origin to learn more about, and the sort of finite value that broke it."""
+
+    origin: Origin
+    extreme: Extreme | None = None
 
 
 class Tracer(internals.DispatchMode):
     """It changes no value, but for those born at an origin that it is to `heal`.
 
-    At the `focus`, it also keeps the forward calls, to show a bad derivative by.
+    Whatever goes wrong in its own work becomes one of its `mishaps`, and leaves the step alone.
     """
 
     def __init__(
-        self,
-        registry: ModuleRegistry,
-        heal: Collection[Origin] = (),
-        focus: Origin | None = None,
+        self, registry: ModuleRegistry, heal: Collection[Origin] = (), focus: Focus | None = None
     ) -> None:
         super().__init__()
         self.registry, self.calls, self.marks = registry, Calls(), Marks()
         self.step = 0
         self.caller = Caller()
-        self.births: Counter[tuple[Site, str]] = Counter()  # by site and value, lately
+        self.births: Counter[tuple[Site, Phase, str]] = Counter()  # with their values
         self.peaks: deque[tuple[str, float]] = deque(maxlen=_MOST_PEAKS)
+        self.state_names = WeakIdKeyDictionary()  # of an optimizer's tensors
         self.last_cast: Tensor | None = None  # non-finite values that this step made integers of
         self.healed: set[Origin] = set()
+        self.mishaps: list[str] = []
         self._heal, self._focus = heal, focus
+        self._sources = Sources(focus.extreme, self._label_of) if focus and focus.extreme else None
         self._before_forward = True
-        self._untagged: tuple[list[Tensor], _ForwardCall] | None = None
+        self._untagged: tuple[list[Tensor], ForwardCall] | None = None
         self._last_number: Lineage = ()  # of the last non-finite value that left torch
+        self._side_results = WeakIdKeyDictionary()  # the bad ones' calls, by storage
 
     @contextmanager
     def tracing(self, outlasts_caller: bool = False) -> Iterator[None]:
@@ -95,7 +102,10 @@ class Tracer(internals.DispatchMode):
         if not op.makes_values:
             return func(*args, **kwargs)
         if self._untagged:
-            self._tag_nodes()
+            (results, forward), self._untagged = self._untagged, None
+            for result in results:
+                with suppress(RuntimeError):  # a view whose base has changed has no node to give
+                    forward.attach(result)
         named = {**dict(zip(op.arguments, args, strict=False)), **kwargs} if op.written else {}
         written = [tensor for name in op.written for tensor in floats_in(named.get(name))]
         before = {
@@ -103,23 +113,44 @@ class Tracer(internals.DispatchMode):
             for name in op.written - op.unread
             for tensor in floats_in(named.get(name))
         }
-
         returned = func(*args, **kwargs)
+        try:
+            with internals.unobserved():
+                self._inspect(op, kernel_call(func, args, kwargs), before, written, returned)
+        except Exception as error:
+            self.mishaps.append(f"{op.name}, with {describe(error)}")
+        return returned
 
-        results = [*floats_in(returned)]
-        if torch.is_grad_enabled() and any(t.requires_grad for t in floats_in(args)):
-            self._expect_nodes(results, func, args, kwargs)
+    def _inspect(
+        self,
+        op: Op,
+        call: KernelCall,
+        before: dict[int, Tensor],
+        written: list[Tensor],
+        returned: Any,
+    ) -> None:
+        args, results = [*call.args.values()], [*floats_in(returned)]
+        has_graph = torch.is_grad_enabled() and any(t.requires_grad for t in floats_in(args))
+        if self._sources:
+            for tensor in written:
+                if id(tensor) in before:
+                    self._sources.stand_in(before[id(tensor)], tensor)
+        if has_graph:
+            self._expect_nodes(op, call, before, results)
         if written:
             results = list({id(tensor): tensor for tensor in (*results, *written)}.values())
         if bad := [tensor for tensor in results if is_bad(tensor)]:
-            self._account(op, kernel_call(func, args, kwargs), before, results, bad)
+            self._account(op, call, before, results, bad)
         elif isinstance(returned, float) and not math.isfinite(returned):
-            self._last_number = self.marks.of(args[0])
+            self._last_number = tuple(trail.coarse() for trail in self.marks.of(args[0]))
         elif op.name == "to_copy" and not results and any(map(is_bad, floats_in(args))):
             self.last_cast = args[0]
         elif written and self.marks:
             self._unmark_overwritten(written)
-        return returned
+        if self._sources:
+            for result in filter(is_readable, [*tensors_in(returned), *written]):
+                own = call_behind(result, op, call, before, results)
+                self._sources.follow(op, _read_by(op, own), result, lambda: self._maker(op))
 
     def _site(self, op: Op) -> tuple[Site, Phase]:
         """The call that is responsible for the running op, and its phase."""
@@ -131,29 +162,24 @@ class Tracer(internals.DispatchMode):
                 return site, "data"
             return site, "optimizer" if site.context is Role.OPTIMIZER else "forward"
         if site.place is None:  # torch's own derivative, and no hook or custom Function
-            forward = internals.metadata_of(node).get(_FORWARD)
+            forward = ForwardCall.running()
             site = forward.site if forward else site._replace(op=node.name())
         return site, "backward"
 
-    def _expect_nodes(self, results: list[Tensor], func: Any, args: Any, kwargs: Any) -> None:
+    def _expect_nodes(
+        self, op: Op, call: KernelCall, before: dict[int, Tensor], results: list[Tensor]
+    ) -> None:
         # Autograd attaches this op's backward node only after we return. The next op tags it.
-        op, call = op_of(func), None
-        site = self._site(op)[0]
-        if self._focus and _is_at(site, self._focus) and not op.written:
-            call = kernel_call(func, args, kwargs)
-            names = [
-                name for name, value in call.args.items() if getattr(value, "requires_grad", 0)
-            ]
-            call = replace(call, differentiated=tuple(names))
-        self._untagged = results, _ForwardCall(site, op.is_pointwise, call)
+        forward = ForwardCall(self._site(op)[0], op.is_pointwise)
+        if self._focus and _is_at(forward.site, self._focus.origin):
+            names = [n for n, value in call.args.items() if getattr(value, "requires_grad", False)]
+            as_given = call.mapped(lambda tensor: before.get(id(tensor), tensor))
+            forward = forward._replace(
+                call=None if op.written else replace(call, differentiated=tuple(names)),
+                background=self._background(op, as_given, forward.site),
+            )
+        self._untagged = results, forward
         self.begin_forward()
-
-    def _tag_nodes(self) -> None:
-        assert self._untagged
-        (results, forward), self._untagged = self._untagged, None
-        for result in results:
-            if node := internals.base_of(result).grad_fn:
-                internals.metadata_of(node).setdefault(_FORWARD, forward)
 
     def _account(
         self,
@@ -170,32 +196,79 @@ class Tracer(internals.DispatchMode):
         if early and phase == "forward" and self.step == 0:
             phase = "data"
         moment = Moment(next(_order), self.step, phase, early, site, op.name)
-        originals = {
-            id(copy): tensor for tensor in results if (copy := before.get(id(tensor))) is not None
-        }
-
-        def lineage_of(value: Any) -> Lineage:
-            if isinstance(value, Tensor):
-                return self.marks.of(originals.get(id(value), value))
-            # It may have left torch through .item(). But an infinity that only fills is a mask.
-            return self._last_number if math.isnan(value) or op.name in _ARITHMETIC else ()
-
-        accounts = []
-        for result in bad:
-            own = call_behind(result, op, call, before, results)
-            operands, calls_at = operands_of(op, own), partial(_calls_at, op, own, result.shape)
-            accounts.append(
-                account_for(result, op, operands, moment, lineage_of, _forward_values, calls_at)
-            )
-        for result, (lineage, births) in zip(bad, accounts, strict=True):
+        around = Surroundings(
+            op,
+            self.marks,
+            {id(before[id(tensor)]): tensor for tensor in results if id(tensor) in before},
+            self._last_number,
+            self._workspaces(call, site) if phase == "backward" else set(),
+            self.state_names.get,
+            self.registry.name_of_weight,
+            self._arguments,
+        )
+        accounts = [
+            Accounting(result, op, call_behind(result, op, call, before, results), moment, around)
+            for result in bad
+        ]
+        for account, (lineage, births) in [(each, each.settle()) for each in accounts]:
+            result = account.result
+            is_aside = result is not results[0] and op.allocates and not op.is_listwise
+            if is_aside and phase != "backward":
+                self._side_results[result.untyped_storage()] = site.call
+            if births and self._focus and _is_at(site, self._focus.origin):
+                lineage = self._with_background(lineage, births, account)
             self.marks.write(result, lineage)
             for birth in births:
-                self._note(birth, result)
+                self._note(birth, result, is_aside)
 
-    def _note(self, birth: Birth, result: Tensor) -> None:
+    def _workspaces(self, call: KernelCall, site: Site) -> set[int]:
+        """A kernel's second result that goes to its own derivative is its own affair.
+
+        CTC keeps -inf there, and attention's logsumexp has padding that was never written.
+        """
+        sides = self._side_results
+        tensors = filter(is_readable, call.tensors()) if sides else ()
+        return {id(t) for t in tensors if sides.get(t.untyped_storage()) == site.call}
+
+    def _with_background(self, lineage: Lineage, births: list[Birth], of: Accounting) -> Lineage:
+        forward = ForwardCall.running() if of.moment.phase == "backward" else None
+        background = (
+            forward.background if forward else self._background(of.op, of.call, of.moment.site)
+        )
+        return tuple(
+            replace(trail, birth=replace(trail.birth, background=background))
+            if trail.birth in births
+            else trail
+            for trail in lineage
+        )
+
+    def _background(self, op: Op, call: KernelCall, site: Site) -> Background:
+        arguments, operands = self._arguments(), _read_by(op, call)
+        is_deep = site.is_in_library or site.op != op.name
+        given = (arguments.given or arguments.own) if is_deep else []
+        argument = operands[-1 if op.name == "div" else 0] if operands else None
+        return Background(
+            None if argument is None else arguments.label_of(argument),
+            tuple(f"`{label}`: {described(tensor)}" for label, tensor in given[:_MOST_GIVEN]),
+            self._sources.behind(operands, self._maker(op)) if self._sources else None,
+        )
+
+    def _arguments(self) -> Arguments:
+        return arguments_of(None if internals.running_node() else self.calls.running, self.caller)
+
+    def _label_of(self, tensor: Tensor) -> str | None:
+        known = self.state_names.get(tensor) or self._arguments().label_of(tensor)
+        return known or self.registry.name_of_weight(internals.base_of(tensor))
+
+    def _maker(self, op: Op) -> str:
+        site, phase = self._site(op)
+        derivative = "the derivative of " * (phase == "backward")
+        return f"{derivative}{site}" + (f" ({site.module})" if site.module else "")
+
+    def _note(self, birth: Birth, result: Tensor, is_aside: bool) -> None:
         site = birth.moment.site
-        if birth.cause is not Cause.UNINITIALISED:
-            self.births[site, birth.element.value] += 1
+        if birth.cause is not Cause.UNINITIALISED and not is_aside:
+            self.births[site, birth.moment.phase, f"{birth.value:g}"] += 1
         if origins := [origin for origin in self._heal if _is_at(site, origin)]:
             self.healed.update(origins)
             result.nan_to_num_(0.0, _HEALED_INFINITY, -_HEALED_INFINITY)
@@ -225,18 +298,6 @@ def _is_at(site: Site, origin: Origin) -> bool:
     )
 
 
-def _calls_at(
-    op: Op, call: KernelCall, shape: torch.Size, index: tuple[int, ...]
-) -> tuple[KernelCall, ...]:
-    node = internals.running_node()
-    forward = internals.metadata_of(node).get(_FORWARD) if node else None
-    calls = [(forward.call, forward.is_pointwise)] if forward and forward.call else []
-    calls.append((call, op.is_pointwise or op.is_listwise))
-    cut = (each.at_element(shape, index) if is_pointwise else each for each, is_pointwise in calls)
-    return tuple(copy for each in cut if (copy := each.copied()))
-
-
-def _forward_values() -> ForwardValues:
-    node = internals.running_node()
-    saved = internals.saved_tensors(node, ["self", "result"]) if node else {}
-    return ForwardValues(*(next(floats_in(saved.get(name)), None) for name in ("self", "result")))
+def _read_by(op: Op, call: KernelCall) -> Sequence[Tensor]:
+    read = [value for name, value in {**call.args, **call.kwargs}.items() if name not in op.unread]
+    return [tensor for value in read for tensor in tensors_in(value) if is_readable(tensor)]

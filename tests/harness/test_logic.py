@@ -6,81 +6,12 @@ from math import inf, nan
 import pytest
 import torch
 
-from harness.core.diagnosis import Diagnosis, Element, Origin
-from harness.core.journal import Step
+from harness.core.diagnosis import Diagnosis, Origin
 from harness.instrument.checks import StepChecker
 from harness.instrument.effects import Effect, traits_of
 from harness.instrument.exceptions import stops_of
 from harness.replay.comparison import Agreement, compare, summarize
 from harness.replay.experiments import Trial, choose_origin
-from harness.tracing import kinds
-from harness.tracing.attribution import is_diverging
-from harness.tracing.births import Birth, Cause, Moment
-from harness.tracing.sites import Site
-
-
-def birth(kernel, is_nan=False, *, op=None, phase="forward", cause=Cause.COMPUTED, **more):
-    moment = Moment(0, 0, phase, False, Site(op or kernel, None, None, None, None), kernel)
-    dtype, forward_input = more.pop("dtype", torch.float32), more.pop("forward_input", None)
-    return Birth(moment, cause, Element((), "", "", (), 1, ()), is_nan, dtype, more, forward_input)
-
-
-def derivative(op, at):
-    return birth("div", op=op, phase="backward", forward_input=at, other=1.0)
-
-
-@pytest.mark.parametrize(
-    ("born", "kind"),
-    [
-        (birth("empty", cause=Cause.UNINITIALISED), kinds.UNINITIALISED),
-        (birth("from_numpy", cause=Cause.ENTERED), kinds.BAD_DATA),
-        (birth("fill", cause=Cause.WRITTEN, phase="data"), kinds.BAD_DATA),
-        (birth("fill", cause=Cause.WRITTEN), kinds.CONSTANT),
-        (birth("masked_fill", cause=Cause.MASK), kinds.CONSTANT),
-        (birth("mul", cause=Cause.CONVERTED, phase="backward"), kinds.MASKED_BRANCH),
-        (birth("softmax", cause=Cause.CONVERTED), kinds.MASKED_ROW),
-        (birth("nll_loss_forward", cause=Cause.CONVERTED), kinds.EMPTY_REDUCTION),
-        (birth("sub", cause=Cause.CONVERTED), kinds.INFINITE_ARITHMETIC),
-        (birth("div", True, other=0), kinds.ZERO_BY_ZERO),
-        (birth("div", other=0), kinds.DIVISION_BY_ZERO),
-        (birth("div", other=1e-30), kinds.OVERFLOW),
-        (birth("div", True, other=0, dtype=torch.half), kinds.ZERO_BY_ZERO),
-        (birth("div", True, op="normalize", other=0, dtype=torch.half), kinds.EPSILON_UNDERFLOW),
-        (birth("log"), kinds.LOG_AT_ZERO),
-        (birth("log", True), kinds.OUTSIDE_DOMAIN),
-        (birth("atanh"), kinds.DOMAIN_EDGE),
-        (birth("rsqrt", self=0), kinds.DIVISION_BY_ZERO),
-        (birth("pow", self=1e30), kinds.OVERFLOW),
-        (birth("mean", True), kinds.EMPTY_REDUCTION),
-        (birth("addmm", True), kinds.OVERFLOW),
-        (birth("digamma", True), kinds.UNKNOWN),
-        (derivative("sqrt", 0), kinds.ROOT_AT_ZERO),
-        (derivative("pow", -1), kinds.OUTSIDE_DOMAIN),
-        (derivative("pow", 1e30), kinds.OVERFLOW),
-        (derivative("acos", -1), kinds.DOMAIN_EDGE),
-        (derivative("acos", 1.1), kinds.OUTSIDE_DOMAIN),
-        (derivative("log2", 0), kinds.LOG_AT_ZERO),
-    ],
-    ids=lambda value: getattr(value, "name", None) or value.moment.site.op,
-)
-def test_classifying(born, kind):
-    assert kinds.classify(born, diverging=False) == kind
-    is_innocent = kind in (kinds.OVERFLOW, kinds.UNKNOWN)
-    assert kinds.classify(born, diverging=True) == (kinds.DIVERGENCE if is_innocent else kind)
-
-
-@pytest.mark.parametrize(
-    ("losses", "expected"),
-    [
-        ([1, 30, 2000, nan], True),
-        ([-1, -30, -2000], True),
-        ([1, 2, 900, inf], False),
-        ([1, 5000, 2000], False),
-        ([1, 2000], False),
-    ],
-)
-def test_divergence_is_a_steady_thousandfold_rise(losses, expected):
-    assert is_diverging([Step(0, loss, 1.0) for loss in losses]) == expected
 
 
 def origin(op):

@@ -19,7 +19,8 @@ from ...replay.diagnose import Finding, diagnose, diagnose_traced
 from ...replay.loaders import Fetch, Marked, following_workers, marks_in
 from ...replay.unscaled import diagnose_unscaled
 from ...tracing.attribution import untraced
-from ...tracing.lineage import LastingMarks, Lineage
+from ...tracing.lineage import Lineage
+from ...tracing.marks import LastingMarks
 from ...tracing.tracer import Tracer
 from . import snapshots
 from .steps import SkippedStep, TaskStep

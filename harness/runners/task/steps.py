@@ -16,7 +16,7 @@ from ...instrument.state import StateIndex
 from ...replay.rollback import Rollback
 from ...replay.step import NotRepeatable, Replay
 from ...replay.updates import APPROXIMATE, make_finite, repeat_update
-from ...tracing.lineage import LastingMarks
+from ...tracing.marks import LastingMarks
 from ...tracing.tracer import Tracer
 from . import snapshots
 from .trainer import Trainer
@@ -42,7 +42,7 @@ class TaskStep:
         tracer.begin_forward()
         if is_update and self.snapshot is None:
             with tracer.tracing():
-                repeat_update(trainer.optimizer, tracer.marks)
+                repeat_update(trainer.optimizer, tracer)
             yield Replay(
                 [],
                 {Subject.PARAMETER: trainer.weights.finite},

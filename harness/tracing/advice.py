@@ -1,0 +1,358 @@
+"""Why an op failed and what to type, in terms of the values that it was given."""
+
+import ast
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from .births import Birth, Operand
+from .course import Course
+from .kinds import BOUNDED, LOGS, Kind, argument_of, in_float64, largest_of
+from .values import dtype_name
+
+_HALVES = torch.float16, torch.bfloat16
+_CASTS = "to_copy", "copy"
+
+
+class Advice(NamedTuple):
+    why: str
+    fix: str  # for a line that the user can edit
+    goal: str | None = None  # for one that they cannot: what their inputs must come to
+
+
+def advise(birth: Birth, kind: Kind, course: Course) -> Advice:
+    case = _Case(birth, course)
+    advice = _ADVICE[kind](case)
+    site = birth.moment.site
+    if advice.goal and site.is_in_library:
+        where = f" at {site.caller}" if site.caller else ""
+        return advice._replace(fix=f"Change what you give the library{where}: {advice.goal}.")
+    if advice.goal and case.is_composite:
+        return advice._replace(fix=f"Change what {site.op} is given: {advice.goal}.")
+    return advice
+
+
+@dataclass(frozen=True)
+class _Case:
+    """A birth, as the words that advice is made of."""
+
+    birth: Birth
+    course: Course
+
+    @property
+    def op(self) -> str:
+        return self.birth.moment.site.op
+
+    @property
+    def is_derivative(self) -> bool:
+        return self.birth.moment.phase == "backward"
+
+    @property
+    def is_composite(self) -> bool:
+        """Whether the operands are ones that torch made within the user's call."""
+        kernel = self.birth.moment.kernel
+        return not self.is_derivative and kernel != self.op and kernel != "reciprocal"
+
+    @property
+    def function(self) -> str:
+        """The one whose argument was out of range."""
+        return self.op if self.is_derivative else self.birth.moment.kernel
+
+    @property
+    def dtype(self) -> str:
+        return dtype_name(self.birth.whole.dtype)
+
+    @property
+    def limits(self) -> torch.finfo:
+        return torch.finfo(self.birth.whole.dtype)
+
+    @property
+    def is_half(self) -> bool:
+        return self.birth.whole.dtype in _HALVES
+
+    @property
+    def tiny(self) -> str:
+        """An epsilon that the dtype can hold, and whose reciprocal it can."""
+        return "1e-4" if self.birth.whole.dtype is torch.float16 else "1e-8"
+
+    @property
+    def value(self) -> float | None:
+        argument = argument_of(self.birth)
+        return argument.value if argument else None
+
+    @property
+    def x(self) -> str:
+        """The argument, as something to call a method on."""
+        argument = argument_of(self.birth)
+        label = self.birth.background.label if self.is_derivative else argument and argument.label
+        return _as_receiver(label) if label else "x"
+
+    def is_at(self, otherwise: str) -> str:
+        return otherwise if self.value is None else f"{self.value:.6g}"
+
+    def clamped(self) -> str:
+        """The argument, kept just inside the function's domain."""
+        low, high = LOGS.get(self.function) or BOUNDED.get(self.function) or (0, math.inf)
+        bounds = [f"min={low:g} + 1e-6" if low else f"min={self.tiny}"]
+        bounds += [f"max={high:g} - 1e-6"] * math.isfinite(high)
+        widened = ".float()" * (self.is_half and (low != 0 or math.isfinite(high)))
+        return f"`{self.x}{widened}.clamp({', '.join(bounds)})`"
+
+    def rounding(self) -> str:
+        """How a guard near 1 is lost."""
+        if not (self.is_half and abs(self.value or 0) == 1):
+            return ""
+        return (
+            f" In {self.dtype}, all within {self.limits.eps / 4:.1g} of 1 rounds to 1, even a "
+            "guard such as 1 - 1e-6. So use float32 from before the guard, outside autocast."
+        )
+
+
+def _as_receiver(label: str) -> str:
+    try:
+        node = ast.parse(label, mode="eval").body
+    except SyntaxError:  # the name of a weight, such as 0.bias
+        return label
+    is_atom = isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+    return label if is_atom else f"({label})"
+
+
+def _named(operand: Operand) -> str:
+    return f"`{operand.label}`" if operand.label else "an operand"
+
+
+def _bad_data(case: _Case) -> Advice:
+    return Advice(
+        f"The value was already {case.birth.value:g} when it reached the model.",
+        "Drop such rows where they are made or loaded, with `keep = x.isfinite().all(-1)`, or fill "
+        "them, with `x.nan_to_num(0.0, 0.0, 0.0)`. A product with a mask does not remove them.",
+    )
+
+
+def _uninitialised(case: _Case) -> Advice:
+    return Advice(
+        "The tensor was allocated without values, and read before all of it was written.",
+        "Initialise it, or allocate it with torch.zeros.",
+        "see that every weight is initialised or loaded before it is used",
+    )
+
+
+def _constant(case: _Case) -> Advice:
+    number = next(
+        (x for x in case.birth.numbers.values() if not math.isfinite(x)), case.birth.value
+    )
+    bad_rates = [rate for rate in case.course.rates if not math.isfinite(rate)]
+    if case.birth.moment.phase == "optimizer" and bad_rates:
+        return Advice(
+            f"The learning rate is {bad_rates[0]:g}, and the update spreads that to every weight.",
+            'Mend the schedule, or whatever else sets `param_groups[0]["lr"]`, at this step.',
+        )
+    if number == -math.inf:
+        return Advice(
+            "A -inf that was put in as a plain number was never masked out again.",
+            f"If it is a mask, use `torch.finfo(torch.{case.dtype}).min`, or keep the masked "
+            "positions out of the loss.",
+            "keep the positions that it masks out of the loss",
+        )
+    return Advice(
+        f"The op was given {number:g} as a plain number, which no torch op was seen to make.",
+        "Check the Python code that computes the number, with `math.isfinite`.",
+        "check the numbers among its settings, with `math.isfinite`",
+    )
+
+
+def _masked_row(case: _Case) -> Advice:
+    return Advice(
+        "Every entry of a row is -inf, so its softmax is 0/0.",
+        f"Leave each row one unmasked entry, or mask with `torch.finfo(torch.{case.dtype}).min`.",
+        "leave each row one unmasked entry, or use a float mask with "
+        f"`torch.finfo(torch.{case.dtype}).min` in place of -inf",
+    )
+
+
+def _masked_branch(case: _Case) -> Advice:
+    return Advice(
+        "The forward pass discarded a non-finite value, but the backward pass still multiplies it "
+        "by a zero gradient, which gives NaN.",
+        f"Make the input safe before {case.op}, as with `x = torch.where(x.isfinite(), x, 0.0)`: "
+        "masking its result is too late.",
+        "replace its infinite entries with finite ones, since masking the result is too late",
+    )
+
+
+def _infinite_arithmetic(case: _Case) -> Advice:
+    return Advice(
+        "An infinite operand met 0 or another infinity, and the result is undefined.",
+        "Leave the infinite entries out before this op, as with `torch.where(x.isfinite(), x, "
+        f"0.0)`, or mask with `torch.finfo(torch.{case.dtype}).min` in place of -inf.",
+        "use a large finite value, such as -1e4, in place of the infinite entries",
+    )
+
+
+def _empty_reduction(case: _Case) -> Advice:
+    if "nll_loss" in case.birth.moment.kernel:
+        return Advice(
+            "No target counts: all are `ignore_index`, or have no weight. So the mean is 0/0.",
+            'Use `reduction="sum"` and divide by the count clamped to 1, or skip such batches.',
+            "leave each batch one label that is not ignored, or use "
+            '`reduction="sum"` and divide by their count clamped to 1',
+        )
+    if case.birth.moment.kernel.startswith(("std", "var")):
+        return Advice(
+            "The spread of fewer than two elements is 0/0.",
+            "Pass `correction=0`, or leave out a last batch of one with `drop_last=True`.",
+            "see that no batch or group has fewer than two elements, as with `drop_last=True`",
+        )
+    return Advice(
+        "The average is over no elements, so it is 0/0.",
+        "Write `x.sum() / max(x.numel(), 1)`, or skip such batches.",
+        "skip the batches in which nothing is selected",
+    )
+
+
+def _epsilon_underflow(case: _Case) -> Advice:
+    return Advice(
+        "The divisor is 0 in float16, where an epsilon under 6e-8 and small squares round to 0.",
+        f"Give {case.op.removesuffix('.step')} an epsilon that float16 can hold, such as "
+        "`eps=1e-4`, or do this in float32.",
+    )
+
+
+def _division(case: _Case) -> Advice:
+    why = "The divisor is 0."
+    if math.isnan(case.birth.value):
+        why = "The dividend and the divisor are both 0."
+    if case.function in ("pow", "rsqrt"):
+        why = "A negative power of 0 divides by 0."
+    if case.birth.whole.dtype is torch.float16:
+        why += " In float16, an epsilon under 6e-8 rounds to 0."
+    return Advice(
+        why,
+        f"Keep it from 0, as with `{case.x}.clamp(min={case.tiny})` if it is never negative, or "
+        "leave such entries out beforehand.",
+        f"leave out the entries for which it divides by 0, or keep them above {case.tiny}",
+    )
+
+
+def _log_at_zero(case: _Case) -> Advice:
+    what = "slope" if case.is_derivative else "value"
+    at = "exactly 0" if not case.value else f"exactly {case.value:g}, which takes the log of 0"
+    return Advice(
+        f"The argument of {case.function} is {at}, where the {what} is infinite.",
+        "Work in log space (`log_softmax`, `logsigmoid`), or clamp the argument rather than the "
+        f"result: {case.clamped()}.{case.rounding()}",
+        "keep probabilities and samples strictly inside their range, as with "
+        f"`{'.float()' * case.is_half}.clamp(1e-6, 1 - 1e-6)`, and scales above 0",
+    )
+
+
+def _root_at_zero(case: _Case) -> Advice:
+    fix = (
+        f"Put an epsilon under the root, not beside it: `({case.x} + {case.tiny})` as its argument."
+    )
+    if case.op not in ("sqrt", "rsqrt", "pow"):
+        squares = "x.var()" if case.op == "std" else "x.square().sum(-1)"
+        fix = (
+            f"Take the root yourself, with an epsilon under it: `({squares} + {case.tiny}).sqrt()`."
+        )
+    return Advice(
+        "The slope of a root, or of any power below 1, is infinite at 0.",
+        fix,
+        "keep what goes under the root above 0, as by leaving out equal points",
+    )
+
+
+def _domain_edge(case: _Case) -> Advice:
+    return Advice(
+        f"The argument of {case.function} is exactly {case.is_at('at the end of its domain')}, "
+        f"where the {'slope' if case.is_derivative else 'value'} is infinite.",
+        f"Keep it just inside the domain: {case.clamped()}.{case.rounding()}",
+        "keep the values strictly inside their bounds, by 1e-6 or more in float32",
+    )
+
+
+def _outside_domain(case: _Case) -> Advice:
+    low, high = LOGS.get(case.function) or BOUNDED.get(case.function) or (0, math.inf)
+    domain = f"below {low:g}" if math.isinf(high) else f"outside [{low:g}, {high:g}]"
+    function = "a fractional power" if case.function == "pow" else case.function
+    goal = "keep what it is computed from positive, as with `F.softplus` or `.clamp(min=1e-6)`"
+    return Advice(
+        f"The argument is {case.is_at('out of range')}, and {function} is undefined {domain}.",
+        f"If round-off carried it there, use {case.clamped()}. If not, mend what computes it.",
+        goal if math.isinf(high) else f"keep what it is computed from within [{low:g}, {high:g}]",
+    )
+
+
+def _overflow(case: _Case) -> Advice:
+    birth, exact, largest = case.birth, in_float64(case.birth), largest_of(case.birth)
+    limit = f"{case.dtype}, which ends at {case.limits.max:.5g}"
+    what = f"The gradient through {case.op}" if case.is_derivative else "The result"
+    if exact is None or not math.isfinite(exact):
+        why = f"{what} is too large for {limit}."
+    elif abs(exact) > case.limits.max:
+        why = f"{what} would be {exact:.3g}, which is too large for {limit}."
+    else:
+        why = f"A value within {birth.moment.kernel} is too large for {limit}."
+    if case.is_derivative and case.value is not None:
+        why += f" The forward input is {case.value:.3g}."
+
+    fixes = []
+    if birth.moment.kernel in _CASTS:
+        wider = "bfloat16 or float32" if birth.whole.dtype is torch.float16 else "float64"
+        fixes.append(f"keep these values in {wider}")
+    elif birth.whole.dtype is torch.float16:
+        fixes.append("compute this in float32, with `.float()` outside autocast, or use bfloat16")
+    goals = [*fixes]
+    if birth.moment.kernel in ("exp", "expm1"):
+        bound = math.floor(math.log(case.limits.max) / 2)
+        fixes.append(f"bound the exponent, as with `{case.x}.clamp(max={bound})`")
+        fixes.append("stay in log space (`logsumexp`, `softplus`)")
+        goals.append(f"keep what goes into its exp below {bound}")
+    elif largest and largest.peak > 10 and not case.is_derivative:
+        fixes.append(f"normalise or bound {_named(largest)}, which reaches {largest.peak:.3g}")
+        goals.append(f"normalise or bound the inputs, since a value reaches {largest.peak:.3g}")
+    elif case.value is not None and 0 < abs(case.value) < 1:
+        fixes.append(f"keep the argument further from 0, as with `{case.x}.clamp(min={case.tiny})`")
+        goals.append(f"keep small values above {case.tiny}")
+    fix = ", or ".join(fixes or ["rescale what goes in"])
+    rate = f" If it grew in training: {case.course.lower_rate().lower()}." * case.course.has_updated
+    return Advice(why, f"{fix[0].upper()}{fix[1:]}.{rate}", ", or ".join(goals) or None)
+
+
+def _divergence(case: _Case) -> Advice:
+    return Advice(
+        f"Training diverged: {case.course.blow_up}. {case.op} is only where {case.dtype} ran out.",
+        f"{case.course.lower_rate()}. Warm it up, normalise the inputs, and clip with "
+        "`clip_grad_norm_(model.parameters(), 1.0)`.",
+    )
+
+
+def _unknown(case: _Case) -> Advice:
+    return Advice(
+        f"The op gave {case.birth.value:g} from finite operands, in no pattern that is known here.",
+        "Try the op alone on the operands shown: `--save DIR` writes a script that does.",
+    )
+
+
+_ADVICE: dict[Kind, Callable[[_Case], Advice]] = {
+    Kind.BAD_DATA: _bad_data,
+    Kind.UNINITIALISED: _uninitialised,
+    Kind.CONSTANT: _constant,
+    Kind.MASKED_ROW: _masked_row,
+    Kind.MASKED_BRANCH: _masked_branch,
+    Kind.INFINITE_ARITHMETIC: _infinite_arithmetic,
+    Kind.EMPTY_REDUCTION: _empty_reduction,
+    Kind.EPSILON_UNDERFLOW: _epsilon_underflow,
+    Kind.ZERO_BY_ZERO: _division,
+    Kind.DIVISION_BY_ZERO: _division,
+    Kind.LOG_AT_ZERO: _log_at_zero,
+    Kind.ROOT_AT_ZERO: _root_at_zero,
+    Kind.DOMAIN_EDGE: _domain_edge,
+    Kind.OUTSIDE_DOMAIN: _outside_domain,
+    Kind.OVERFLOW: _overflow,
+    Kind.DIVERGENCE: _divergence,
+    Kind.UNKNOWN: _unknown,
+}
