@@ -114,7 +114,7 @@ class StepChecker:
         has_failed = onset is not None and onset.subject is not Subject.GRADIENT
         layers, value = [*gradients], math.nan if loss is None else values[-1]
         self._record(step := Step(self.steps, value, total, has_failed, layers, norms))
-        self.damage.after_backward((site, *layers[:1]), step)
+        self.damage.after_backward((site, *layers[:1]), step, loss)
         return onset
 
     def after_update(self, weights: Named) -> Onset | None:

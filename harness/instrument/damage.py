@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..core.diagnosis import Diagnosis, RunWarning
@@ -25,8 +26,9 @@ class Damage:
         self._optimizer: Optimizer | None = None  # the last, which must live to be checked
         self._largest_norm = 0.0  # since the last update
 
-    def after_backward(self, which_loss: Hashable, step: Step) -> None:
-        self._divergence.add(which_loss, step.step, step.loss)
+    def after_backward(self, which_loss: Hashable, step: Step, loss: Tensor | None) -> None:
+        node = None if loss is None else loss.grad_fn
+        self._divergence.add(which_loss, step.step, step.loss, node)
         if step.grad_norm > self._largest_norm:
             self._largest_norm = step.grad_norm
         self._optimizer = None

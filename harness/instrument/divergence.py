@@ -6,10 +6,14 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import median
 
+from torch.autograd.graph import Node
+
 from ..core.diagnosis import RunWarning
 
 # A value function's or a GAN's loss may rightly grow a thousandfold, but it takes its time.
 _SUDDEN_GROWTH, _ANY_GROWTH = 100, 1e5
+# A cross-entropy starts at about that of a guess, and has no reason to be far worse.
+_CROSS_ENTROPY_GROWTH = 10
 _LEAST_SCALE = 1.0  # many a loss starts near 0, which says nothing of its scale
 _BLOCK = 16  # steps. Growth is sudden if it takes under two blocks
 _HIGH, _LEAST_HIGH_STEPS = 10, 3  # fewer are an outlier in the data
@@ -29,11 +33,13 @@ class _BlowUp:
 class _Curve:
     """One loss over time, in constant memory."""
 
-    def __init__(self, first: float) -> None:
+    def __init__(self, first: float, is_cross_entropy: bool) -> None:
         self.first = first
         self.blow_up: _BlowUp | None = None
         self._scale = max(abs(first), _LEAST_SCALE)  # the most that it was, up to two blocks ago
-        self._limit = _SUDDEN_GROWTH * self._scale
+        self._first_scale = self._scale
+        self._ceiling = self._scale * (_CROSS_ENTROPY_GROWTH if is_cross_entropy else _ANY_GROWTH)
+        self._limit = min(_SUDDEN_GROWTH * self._scale, self._ceiling)
         self._best = first
         self._block: list[float] = []
         self._last_block = [first]
@@ -43,7 +49,8 @@ class _Curve:
         if self.blow_up is None and abs(loss) > self._limit:
             # It must win back half of what it had learnt, and do better than at the start.
             gain = max((self.first - self._best) / 2, abs(self.first) / 10)
-            self.blow_up = _BlowUp(step, self._scale, self.first - gain, rates())
+            scale = self._first_scale if self._limit == self._ceiling else self._scale
+            self.blow_up = _BlowUp(step, scale, self.first - gain, rates())
         if blow_up := self.blow_up:
             blow_up.peak = max(blow_up.peak, loss, key=abs)
             blow_up.high_steps += abs(loss) > _HIGH * blow_up.scale
@@ -68,8 +75,7 @@ class _Curve:
         if self.blow_up is None:
             self._scale = max(self._scale, median(map(abs, self._last_block)))
             self._best = min(self._best, median(self._block))
-            ever = _ANY_GROWTH * max(abs(self.first), _LEAST_SCALE)
-            self._limit = min(_SUDDEN_GROWTH * self._scale, ever)
+            self._limit = min(_SUDDEN_GROWTH * self._scale, self._ceiling)
             self._last_block = self._block
         self._block = []
 
@@ -81,13 +87,14 @@ class Divergence:
         self._rates = rates
         self._curves: dict[Hashable, _Curve] = {}
 
-    def add(self, which: Hashable, step: int, loss: float) -> None:
+    def add(self, which: Hashable, step: int, loss: float, node: Node | None = None) -> None:
+        """`node` is the loss's `grad_fn`, which tells what kind of loss it is."""
         if not math.isfinite(loss):
             return
         if curve := self._curves.get(which):
             curve.add(step, loss, self._rates)
         elif len(self._curves) < _MOST_LOSSES:
-            self._curves[which] = _Curve(loss)
+            self._curves[which] = _Curve(loss, _is_cross_entropy(node))
 
     def warning(self) -> RunWarning | None:
         ruined = [(c.blow_up, c) for c in self._curves.values() if c.blow_up and c.is_ruined()]
@@ -102,3 +109,11 @@ class Divergence:
             f"{blow_up.peak:.3g} and ended near {curve.level():.3g}. Lower the learning rate"
             f"{f', which was {rates} then,' * bool(rates)} tenfold or more, or warm it up.",
         )
+
+
+def _is_cross_entropy(node: Node | None) -> bool:
+    """Whether it is torch's over classes, at most scaled, cast or averaged."""
+    while node and node.name().startswith(("Div", "Mul", "Mean", "Sum", "ToCopy", "View")):
+        children = [child for child, _ in node.next_functions if child]
+        node = children[0] if len(children) == 1 else None
+    return node is not None and node.name().startswith("NllLoss")
