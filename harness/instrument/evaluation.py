@@ -55,8 +55,8 @@ class TrainingLosses:
     def include(self, scalar: Tensor, entries: Sequence[Entry]) -> bool:
         """Whether it was computed from a model's output as a training loss is."""
         path = [_called(entry) for entry in _path_from_model(scalar, entries)]
-        kinds = {*map(_kind, path)} - _BOOKKEEPING
-        return any(map(is_loss_function, path)) or (bool(kinds) and kinds <= self._kinds)
+        own = {_kind(func) for func in path if not is_loss_function(func)} - _BOOKKEEPING
+        return own <= self._kinds and (bool(own) or any(map(is_loss_function, path)))
 
 
 def _path_from_model(scalar: Tensor, entries: Sequence[Entry]) -> list[Entry]:

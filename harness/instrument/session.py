@@ -53,7 +53,7 @@ class Session:
                 (patches.COMPILE, self._compile),
                 (whole_calls, recorder.record_whole),
                 (patches.FROM_NUMPY, recorder.record_unseen_op),
-                (patches.GRADIENT_CHORES, recorder.unrecorded),
+                (patches.GRADIENT_CHORES, self._chore),
             ]:
                 stack.enter_context(intercepted(targets, around))
             stack.enter_context(register_optimizer_step_pre_hook(eager(self._before_update)))
@@ -110,6 +110,13 @@ class Session:
             return fetch(*args)
         finally:
             self._recorder.is_fetching = was_fetching
+
+    def _chore(self, chore: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._recorder.unrecorded(chore, *args, **kwargs)
+        except RuntimeError:  # as clipping can be told to raise at a bad gradient
+            self.steps.guards.note_seen()
+            raise
 
     def _scale(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
