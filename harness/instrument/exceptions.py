@@ -1,99 +1,150 @@
-"""Telling the exceptions that a NaN can cause from the rest."""
+"""The non-finite values that the code behind an exception had looked at.
+
+No message is read. What counts is which values the failed check or call depended on.
+"""
 
 import ast
-import linecache
-import re
 import traceback
-from functools import lru_cache
+from collections.abc import Iterator
 from types import FrameType
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from ..core.errors import UsageError
+from ..core.files import is_engine
 from .norms import has_nan
+from .syntax import nodes_around, span_of
+from .variables import bad_values_in, reads_of
 
-_NON_FINITE = re.compile(r"(?<![a-z])(is)?(nans?|infs?|infinity|(non-?|in)?finite)(?![a-z])", re.I)
-# What libraries' checks say about bad values without naming them.
-_OUT_OF_RANGE = re.compile(
-    r"positive.definite|singular|converge|ill-conditioned"
-    r"|invalid (values|numeric)|within the support|between 0 and 1|probabilit|>= 0|<= 1",
-    re.I,
+_NEVER_OF_VALUES = (
+    *(NameError, ImportError, AttributeError, SyntaxError, TypeError, OSError),
+    *(MemoryError, torch.OutOfMemoryError, RecursionError, NotImplementedError, UsageError),
 )
-# What torch says of a NaN that was cast to an integer.
-_BAD_INDEX = re.compile(r"out of range in self|index -\d{9}|Class values must")
-_TEST_OF_VALUES = re.compile(r"\b(all|any|allclose|min|max|item)\(")
-
-
-class Stop(NamedTuple):
-    """A frame that an exception passed through."""
-
-    frame: FrameType
-    source: str  # of the expression that was running
-    check: str  # of the `assert`, or of the `if` above the `raise` or exit, if that is what ran
-
-    def tensors(self) -> dict[str, Tensor]:
-        variables = self.frame.f_locals.items()
-        return {name: v for name, v in variables if isinstance(v, Tensor) and not v.is_meta}
-
-    def named_tensors(self) -> list[Tensor]:
-        names = re.findall(r"\w+", f"{self.source} {self.check}")
-        return [tensor for name, tensor in self.tensors().items() if name in names]
+_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module
 
 
 def may_come_from_nan(error: BaseException) -> bool:
-    """Whether `error` complains of values. Only the tracer can say if they were non-finite."""
-    if isinstance(error, NameError | ImportError | AttributeError | SyntaxError | OSError):
-        return False
-    is_out_of_range = not isinstance(error, SystemExit) and _OUT_OF_RANGE.search(str(error))
-    if is_out_of_range or is_bad_index(error) or names_non_finite(error):
+    """Whether it is worth a replay, which alone can say."""
+    return bool(chain_of(error))
+
+
+def chain_of(error: BaseException) -> list[BaseException]:
+    """It and those that it was raised from, earliest first, but for those that no value causes."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.insert(0, link)
+        link = link.__cause__ or link.__context__
+    return [link for link in chain if not isinstance(link, _NEVER_OF_VALUES)]
+
+
+def bad_values_read(error: BaseException) -> list[Any]:
+    """The tensors, arrays and numbers. For those that are no tensors, it looks further out."""
+    for link in chain_of(error):
+        found: list[Any] = []
+        for frame, instruction in _frames(link):
+            values, is_decided = _read_by(frame, instruction)
+            found += [bad for value in values for bad in bad_values_in(value)]
+            if any(isinstance(value, Tensor) for value in found) or (is_decided and not found):
+                break
+        if found:
+            return found
+    return []
+
+
+def nans_branched_on(error: BaseException) -> list[Tensor]:
+    """Those that steered the function which then gave up, as they do a solver's search."""
+    for link in chain_of(error):
+        for frame, instruction in [*_frames(link)][:1]:
+            span = span_of(frame.f_code, instruction)
+            nodes = nodes_around(frame.f_code.co_filename, span)
+            if not any(isinstance(node, ast.Raise | ast.Assert) for node in nodes):
+                continue
+            scope = _scope(nodes)
+            branches = [node for node in ast.walk(scope) if isinstance(node, ast.If | ast.While)]
+            tests = [branch.test for branch in branches if branch.lineno <= span.line]
+            read = [pair for test in tests for pair in reads_of(test, frame)]
+            # What was tested may have been replaced since.
+            sources = [s for node, _ in read for s in _assigned_to(ast.unparse(node), scope)]
+            read += [pair for source in sources for pair in reads_of(source, frame)]
+            bad = [each for _, value in read for each in bad_values_in(value)]
+            if nans := [each for each in bad if isinstance(each, Tensor) and has_nan(each)]:
+                return nans
+    return []
+
+
+def tensors_in_view(error: BaseException) -> list[Tensor]:
+    """The bad tensors among the variables of all its frames."""
+    frames = [frame for link in chain_of(error) for frame, _ in _frames(link)]
+    values = [bad for f in frames for value in f.f_locals.values() for bad in bad_values_in(value)]
+    return [value for value in values if isinstance(value, Tensor)]
+
+
+def _frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:
+    """Innermost first, each with the instruction that the exception came out of."""
+    stops, stop = [], error.__traceback__
+    for frame, _ in traceback.walk_tb(stop):
+        assert stop
+        if not is_engine(frame.f_code.co_filename):
+            stops.append((frame, stop.tb_lasti))
+        stop = stop.tb_next
+    return reversed(stops)
+
+
+def _read_by(frame: FrameType, instruction: int) -> tuple[list[Any], bool]:
+    """The values behind the raising in this frame, and whether they alone decided on it."""
+    nodes = nodes_around(frame.f_code.co_filename, span_of(frame.f_code, instruction))
+    if len(nodes) < 2:
+        return [], False
+    scope, statement = _scope(nodes), [n for n in nodes if isinstance(n, ast.stmt)][-1]
+    within = nodes[nodes.index(scope) :]
+    tests = [node.test for node in within if isinstance(node, ast.If | ast.Assert)]
+    pending: list[ast.AST] = [*tests]
+    if not isinstance(statement, ast.Raise | ast.Assert):
+        # A call that is a statement, and is given no variable, is a way to stop.
+        is_exit = isinstance(statement, ast.Expr) and not _variables(nodes[-1], frame)
+        pending = [*tests] if is_exit else [nodes[-1]]
+    is_decided = bool(pending)
+
+    values, seen = [], set()
+    while pending:
+        for node, value in reads_of(pending.pop(), frame):
+            values.append(value)
+            name = ast.unparse(node)
+            if name not in seen and _is_derived(value):
+                seen.add(name)
+                sources = [*_assigned_to(name, scope)]
+                pending += sources
+                is_decided &= bool(sources)  # else the caller worked it out
+    return values, is_decided
+
+
+def _scope(nodes: list[ast.AST]) -> ast.AST:
+    return next(node for node in reversed(nodes) if isinstance(node, _FUNCTIONS))
+
+
+def _variables(node: ast.AST, frame: FrameType) -> list[Any]:
+    """The numeric ones that it reads."""
+    values = (value for path, value in reads_of(node, frame) if not isinstance(path, ast.Constant))
+    return [value for value in values if isinstance(value, Tensor | np.ndarray | float | bool)]
+
+
+def _is_derived(value: Any) -> bool:
+    """Whether it is the outcome of a test, or a bad value that may come from a tensor."""
+    if isinstance(value, Tensor):
+        return value.dtype is torch.bool
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind == "b":
         return True
-    return any(  # a NaN fails every comparison
-        _TEST_OF_VALUES.search(stop.check) and any(map(has_nan, stop.named_tensors()))
-        for stop in stops_of(error)[:1]
-    )
+    return isinstance(value, bool) or bool(bad_values_in(value))
 
 
-def is_bad_index(error: BaseException) -> bool:
-    return _BAD_INDEX.search(str(error)) is not None
-
-
-def names_non_finite(error: BaseException) -> bool:
-    """Whether its message, or the check that raised it, speaks of NaN or infinity."""
-    check = next((stop.check for stop in stops_of(error)), "")
-    return _NON_FINITE.search(f"{error} {check}") is not None
-
-
-def stops_of(error: BaseException) -> list[Stop]:
-    """Innermost first, without the frame of `exit()`."""
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    stops = []
-    for frame, place in zip(frames, traceback.extract_tb(error.__traceback__), strict=False):
-        if frame.f_globals.get("__name__") != "_sitebuiltins":
-            lines, first = linecache.getlines(place.filename), place.lineno or 1
-            source = "".join(lines[first - 1 : place.end_lineno or first])
-            stops.append(Stop(frame, source, _check_behind("".join(lines), first, error)))
-    return stops[::-1]
-
-
-def _check_behind(source: str, line: int, error: BaseException) -> str:
-    """The test of the `assert` or `if` that ran at `line`, or whose `raise` or exit did."""
-    for parent, statement in _statements(source):
-        if statement.lineno <= line <= (statement.end_lineno or 0):
-            if isinstance(statement, ast.Assert | ast.If) and line <= (
-                statement.test.end_lineno or 0
-            ):
-                return ast.unparse(statement.test)
-            is_exit = isinstance(statement, ast.Expr) and isinstance(error, SystemExit)
-            if isinstance(parent, ast.If) and (is_exit or isinstance(statement, ast.Raise)):
-                return ast.unparse(parent.test)
-    return ""
-
-
-@lru_cache(maxsize=64)
-def _statements(source: str) -> list[tuple[ast.AST, ast.stmt]]:
-    try:
-        tree = ast.parse(source)
-    except SyntaxError:  # the file has changed since, or is a notebook's cell
-        return []
-    children = ((node, child) for node in ast.walk(tree) for child in ast.iter_child_nodes(node))
-    return [(node, child) for node, child in children if isinstance(child, ast.stmt)]
+def _assigned_to(name: str, scope: ast.AST) -> Iterator[ast.AST]:
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names = {ast.unparse(t) for each in targets for t in getattr(each, "elts", [each])}
+            if node.value and not names.isdisjoint({name, name.partition("[")[0]}):
+                yield node.value

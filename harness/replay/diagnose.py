@@ -14,7 +14,7 @@ from ..instrument.registry import ModuleRegistry
 from ..tracing.attribution import Suspect, suspects, untraced
 from ..tracing.births import Birth, Cause
 from ..tracing.course import Course
-from ..tracing.culprits import culprits_of
+from ..tracing.culprits import Evidence, culprits_of
 from ..tracing.tracer import Focus, Tracer
 from .comparison import Agreement, Summary, compare, is_close, summarize
 from .experiments import Trial, choose_origin
@@ -24,6 +24,10 @@ _MOST_COMPARED = 8
 _OTHER_VALUES = (
     "The replay failed in the same places as the run, but its finite values differ. The step may "
     "depend on something that cannot be put back, such as the clock."
+)
+_STEERED = (
+    "The code that raised had branched on these values. It cannot be replayed, so that they caused "
+    "the exception is likely, and not proven."
 )
 _UNSEEN = (
     "The bad values were not made by a traced torch op. They may have been written through NumPy, "
@@ -46,6 +50,8 @@ class _Observation:
     hidden: list[Origin]
     notes: list[str]
     batch: object
+    error: str | None = None  # that the replay raised
+    needs_proof: bool = False  # that the suspects caused it
 
 
 class _NotNonFinite(Exception):
@@ -71,13 +77,16 @@ def diagnose(
         tracer = Tracer(registry, heal)
         try:
             with step.replay(tracer) as replay, internals.unobserved():
-                return _judge(replay, tracer, onset) if tracer.healed else Trial.UNKNOWN
+                return _judge(replay, tracer, onset, seen) if tracer.healed else Trial.UNKNOWN
         except Exception:  # values that the step never had can upset anything in it
             return Trial.UNKNOWN
 
     watched = untraced(onset, checker)
     try:
         seen = observe()
+        origins = [suspect.focus.origin for suspect in seen.suspects if suspect.focus]
+        if seen.needs_proof and not (origins and experiment(origins) is Trial.GETS_FURTHER):
+            return None
         if not seen.suspects:
             return Finding(watched.noting(_UNSEEN), batch=seen.batch)
         chosen = choose_origin([s.diagnosis for s in seen.suspects], experiment, seen.hidden)
@@ -89,7 +98,7 @@ def diagnose(
     except _NotNonFinite:
         return None
     except Exception as error:  # the failure is a result, even if it cannot be traced
-        if onset.error and not culprits_of(onset.error, Tracer(registry)):
+        if onset.error and not culprits_of(onset.error, Tracer(registry)).evidence:
             return None
         why = str(error) if isinstance(error, NotRepeatable) else f"it raised {describe(error)}"
         return Finding(
@@ -101,22 +110,25 @@ def diagnose(
 
 def diagnose_traced(onset: Onset, checker: StepChecker, tracer: Tracer) -> Finding | None:
     """The same for a step that was traced as it ran, and that allows no experiment."""
-    with internals.unobserved():
-        tensors = culprits_of(onset.error, tracer) if onset.error else onset.tensors
-    if not tensors:
-        return None
+    tensors, evidence = onset.tensors, Evidence.READ
+    if onset.error:
+        tensors, evidence = culprits_of(onset.error, tracer)
+        if evidence is Evidence.AT_HAND:
+            return None
     if not (found := suspects(tensors, onset, checker, tracer)):
         return Finding(untraced(onset, checker).noting(_UNSEEN))
     chosen = choose_origin([suspect.diagnosis for suspect in found], lambda _: Trial.UNKNOWN)
-    return Finding(chosen, found[0].birth)
+    return Finding(chosen.noting(*[_STEERED] * (evidence is Evidence.STEERED)), found[0].birth)
 
 
 def _observe(
     replay: Replay, tracer: Tracer, onset: Onset, live: list[Summary], checker: StepChecker
 ) -> _Observation:
-    culprits = _culprits(replay, tracer, onset)
-    if onset.error and not culprits:
-        raise _NotNonFinite
+    culprits, evidence = _culprits(replay, onset), Evidence.READ
+    if onset.error:
+        culprits, evidence = culprits_of(replay.error or onset.error, tracer)
+        if not culprits or (evidence is Evidence.AT_HAND and not replay.error):
+            raise _NotNonFinite
     if tracer.mishaps and not suspects(culprits, onset, checker, tracer):
         raise NotRepeatable(f"the tracer could not follow {tracer.mishaps[0].rstrip('.')}")
     excuse = "".join(f". {caveat.rstrip('.')}" for caveat in replay.caveats)
@@ -145,25 +157,31 @@ def _observe(
             )
             hidden += [other.diagnosis.origin] if is_new and other.diagnosis.origin else []
     notes = replay.caveats or [_OTHER_VALUES] * (agreement is not Agreement.SAME)
+    if replay.error:
+        needs_proof = evidence is not Evidence.READ
+        return _Observation(found, hidden, notes, replay.batch, repr(replay.error), needs_proof)
+    notes = notes + [_STEERED] * (evidence is Evidence.STEERED)
     return _Observation(found, hidden, notes, replay.batch)
 
 
-def _judge(replay: Replay, tracer: Tracer, onset: Onset) -> Trial:
+def _judge(replay: Replay, tracer: Tracer, onset: Onset, seen: _Observation) -> Trial:
+    if onset.error and not seen.error:  # it was raised by code that is not replayed
+        return Trial.UNKNOWN
     if onset.error:
-        return Trial.FAILS if _culprits(replay, tracer, onset) else Trial.GETS_FURTHER
+        error = replay.error
+        fails = error and (repr(error) == seen.error or culprits_of(error, tracer).evidence)
+        return Trial.FAILS if fails else Trial.GETS_FURTHER
     if not all(map(is_finite, _checked(replay))):
         return Trial.FAILS
-    if not _culprits(replay, tracer, onset):
+    if not _culprits(replay, onset):
         return Trial.UNKNOWN
     return Trial.FINITE if replay.is_whole else Trial.GETS_FURTHER
 
 
-def _culprits(replay: Replay, tracer: Tracer, onset: Onset) -> list[Tensor]:
+def _culprits(replay: Replay, onset: Onset) -> list[Tensor]:
     """The replay's counterparts of the tensors that went bad."""
     if onset.error:
-        return (replay.error and culprits_of(replay.error, tracer)) or culprits_of(
-            onset.error, tracer
-        )
+        return []
     if onset.subject in (Subject.LOSS, Subject.WITHHELD_LOSS):
         return list(replay.losses)
     named = replay.named[onset.subject]

@@ -83,7 +83,9 @@ class RecordedStep:
         onset = self.failure.onset
         yield from (entry for entry in self.tape.recent if entry.gave_bad_number)
         if onset.subject is not Subject.PARAMETER:
-            yield from (e for e in entries if e.step == onset.step and has_live_graph(e))
+            yield from (
+                e for e in entries if e.step == onset.step and (onset.error or has_live_graph(e))
+            )
 
     def _stand_in_for_buffers(
         self, entries: list[Entry], playback: Playback, tracer: Tracer

@@ -10,6 +10,7 @@ _SPELLINGS = {
     **dict.fromkeys(["truediv", "rtruediv", "itruediv", "rdiv", "idiv", "true_divide"], "div"),
     **{prefix + op: op for op in ("add", "sub", "mul", "pow", "matmul") for prefix in "ri"},
 }
+_ENGINE_CALLS = "backward", "grad"  # which run whole graphs, and the user's hooks
 
 
 class Call(NamedTuple):
@@ -33,14 +34,15 @@ class Calls(TorchFunctionMode):
         try:
             return func(*args, **call.kwargs)
         except Exception as error:
-            self.raised = error, call
+            if torch_name(getattr(func, "__name__", "")) not in _ENGINE_CALLS:
+                self.raised = error, call
             raise
         finally:
             self.running = None
 
     def name(self) -> str | None:
         name = self.running and getattr(self.running.func, "__name__", None)
-        return torch_name(name) if name and name not in ("__get__", "backward", "grad") else None
+        return torch_name(name) if name and name not in ("__get__", *_ENGINE_CALLS) else None
 
 
 def torch_name(name: str) -> str:

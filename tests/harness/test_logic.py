@@ -1,6 +1,5 @@
 """The engine's pure logic, by table."""
 
-import sys
 from math import inf, nan
 
 import pytest
@@ -9,7 +8,6 @@ import torch
 from harness.core.diagnosis import Diagnosis, Origin
 from harness.instrument.checks import StepChecker
 from harness.instrument.effects import Effect, traits_of
-from harness.instrument.exceptions import stops_of
 from harness.replay.comparison import Agreement, compare, summarize
 from harness.replay.experiments import Trial, choose_origin
 
@@ -108,22 +106,3 @@ def test_comparing_a_replay(replayed, agreement):
 )
 def test_the_effects_of_a_call(func, effect, may_draw):
     assert traits_of(func)[:2] == (effect, may_draw)
-
-
-@pytest.mark.parametrize(
-    ("source", "check"),
-    [
-        ("assert x < 1, 'x'", "x < 1"),
-        ("if x: raise KeyError", "x"),
-        ("if (x and\n        x > 0):\n  # why\n\tprint()\n\traise KeyError", "x and x > 0"),
-        ("if not x:\n    pass\nelif x == 1:\n    sys.exit(\n    1)", "x == 1"),
-        ("if x:\n    text = 'a\\\nb'\n    raise KeyError", "x"),
-        ("if x:\n    for _ in 'a':\n        raise KeyError", ""),
-        ("if x:\n    {}[1]", ""),
-    ],
-)
-def test_finding_the_check_behind_an_exception(tmp_path, source, check):
-    (file := tmp_path / "a.py").write_text(source)
-    with pytest.raises((AssertionError, KeyError, SystemExit)) as raised:
-        exec(compile(source, file, "exec"), {"x": 1, "sys": sys})
-    assert stops_of(raised.value)[0].check == check

@@ -14,7 +14,6 @@ from ...core.files import is_engine
 from ...core.journal import Journal, Step
 from ...instrument.checks import Onset, Subject
 from ...instrument.discovery import discovering_modules
-from ...instrument.exceptions import may_come_from_nan
 from ...instrument.registry import ModuleRegistry
 from ...replay.diagnose import Finding
 from ...replay.loop import LoopDiagnoser
@@ -70,7 +69,7 @@ class _WatchedScript:
             pass
         except SystemExit as stop:
             # Hydra, for one, prints an exception and then exits.
-            crash = (stop.__context__ or stop) if stop.code or may_come_from_nan(stop) else None
+            crash = (stop.__context__ or stop) if stop.code else None
         except Exception as error:
             crash = error
         if self._process.is_fork:  # of os.fork(), which comes back here as its parent does

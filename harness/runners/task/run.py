@@ -67,6 +67,9 @@ def _train(spec: RunSpec, folder: Path, journal: Journal) -> _Training:
         finding = postmortem.from_live_trainer(
             trainer, onset, folder / artifacts.FOLDER / artifacts.SNAPSHOT
         )
+        if onset.error and finding is None and trainer.batch is not None:  # no NaN caused it
+            (folder / artifacts.FOLDER / artifacts.SNAPSHOT).unlink(missing_ok=True)
+            raise onset.error
     if finding:
         journal.mark_onset(finding.diagnosis)
     if onset.error:

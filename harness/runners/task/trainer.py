@@ -1,6 +1,5 @@
 """The training loop that every task shares."""
 
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
@@ -10,11 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ...core.diagnosis import Diagnosis
-from ...core.errors import UsageError
 from ...core.journal import Step
 from ...core.scenario import Scenario
 from ...instrument.checks import Onset, StepChecker, Subject
-from ...instrument.exceptions import may_come_from_nan, names_non_finite
+from ...instrument.exceptions import bad_values_read, may_come_from_nan
 from ...instrument.leaves import gradients_of
 from ...instrument.random_state import RandomState
 from ...instrument.registry import ModuleRegistry
@@ -76,7 +74,9 @@ class Trainer:
         try:
             self.batch = next(self.batches)
         except Exception as error:
-            return self._suspect(error)
+            if not bad_values_read(error):  # a draw cannot be replayed, but from the seed
+                raise
+            return self.checker.raised(error)
         return None
 
     def step(self) -> Onset | None:
@@ -85,7 +85,9 @@ class Trainer:
         try:
             return self._check_gradients(self.differentiate()) or self._check_update()
         except Exception as error:
-            return self._suspect(error)
+            if not may_come_from_nan(error):
+                raise
+            return self.checker.raised(error)
 
     def step_without_skipping(self) -> Onset | None:
         """If the loss scaler skips the step, that shows nothing. So take it again unscaled."""
@@ -174,14 +176,8 @@ class Trainer:
         if not hasattr(self.task, "score"):
             return None
         self.task.eval()
-        try:
-            with torch.no_grad():
-                return float(self.task.score())
-        except Exception as error:
-            if isinstance(error, UsageError) or not names_non_finite(error):
-                raise
-            traceback.print_exc()
-            return float("nan")
+        with torch.no_grad():
+            return float(self.task.score())
 
     def rates(self) -> list[float]:
         return [float(group.get("lr") or 0) for group in self.optimizer.param_groups]
@@ -231,11 +227,6 @@ class Trainer:
         self.registry.refresh()
         self.weights = self.registry.weights(list(self.task.parameters()))
         self._state = StateIndex(self.task)
-
-    def _suspect(self, error: Exception) -> Onset:
-        if isinstance(error, UsageError) or not may_come_from_nan(error):
-            raise error
-        return self.checker.raised(error)
 
 
 def _load_tensors(task: nn.Module, stored: dict[str, Tensor], device: torch.device) -> None:
