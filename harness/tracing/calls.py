@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 from torch.overrides import TorchFunctionMode
 
+from ..instrument import internals
+
 _SPELLINGS = {
     "lift_fresh": "from_numpy",  # the one way to make a tensor that no function mode sees
     **dict.fromkeys(["truediv", "rtruediv", "itruediv", "rdiv", "idiv", "true_divide"], "div"),
@@ -17,6 +19,7 @@ class Call(NamedTuple):
     func: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_transformed: bool = False  # by `torch.func`
 
 
 class Calls(TorchFunctionMode):
@@ -30,7 +33,9 @@ class Calls(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        self.running = call = Call(func, args, kwargs or {})
+        self.running = call = Call(
+            func, args, kwargs or {}, internals.transform_level() is not None
+        )
         try:
             return func(*args, **call.kwargs)
         except Exception as error:

@@ -41,6 +41,30 @@ class ForwardCall(NamedTuple):
         return internals.metadata_of(node).get(_FORWARD) if node else None
 
 
+class HiddenNodes:
+    """Under `torch.func`, a node belongs to a wrapper, which the tracer never sees.
+
+    It is made just before its op is dispatched, so it is known by its number until it runs.
+    """
+
+    def __init__(self) -> None:
+        self._calls: dict[int, ForwardCall] = {}
+        self._next = internals.next_node_number()
+
+    def take_new(self) -> range:
+        """The numbers of those made since this was last asked."""
+        first, self._next = self._next, internals.next_node_number()
+        return range(first, self._next)
+
+    def add(self, numbers: range, call: ForwardCall) -> None:
+        self._calls.update(dict.fromkeys(numbers, call))
+
+    def attach_to_running(self) -> None:
+        node = internals.running_node() if self._calls else None
+        if node and (call := self._calls.get(internals.node_number(node))):
+            internals.metadata_of(node).setdefault(_FORWARD, call)
+
+
 @dataclass
 class Surroundings:
     op: Op

@@ -29,7 +29,7 @@ from .ops import Op, floats_in, is_bad, is_readable, op_of
 from .propagation import Accounting
 from .sites import Caller, Site, site_of
 from .sources import Extreme, Sources
-from .surroundings import ForwardCall, Surroundings
+from .surroundings import ForwardCall, HiddenNodes, Surroundings
 from .values import described
 
 _HEALED_INFINITY = 1e4  # fits float16, and still works as a mask
@@ -69,6 +69,7 @@ class Tracer(internals.DispatchMode):
         self._sources = Sources(focus.extreme, self._label_of) if focus and focus.extreme else None
         self._before_forward = True
         self._untagged: tuple[list[Tensor], ForwardCall] | None = None
+        self._hidden = HiddenNodes()
         self._last_number: Lineage = ()  # of the last non-finite value that left torch
         self._side_results = WeakIdKeyDictionary()  # the bad ones' calls, by storage
 
@@ -90,7 +91,7 @@ class Tracer(internals.DispatchMode):
 
     def begin_step(self, step: int) -> None:
         self.step, self._before_forward, self._last_number = step, True, ()
-        self.last_cast = None
+        self.last_cast, self._hidden = None, HiddenNodes()
 
     def begin_forward(self) -> None:
         if self._before_forward:
@@ -135,8 +136,12 @@ class Tracer(internals.DispatchMode):
             for tensor in written:
                 if id(tensor) in before:
                     self._sources.stand_in(before[id(tensor)], tensor)
-        if has_graph:
-            self._expect_nodes(op, call, before, results)
+        self._hidden.attach_to_running()
+        new_nodes, running = self._hidden.take_new(), self.calls.running
+        is_hidden = bool(new_nodes and running and running.is_transformed)
+        if has_graph or is_hidden:
+            forward = self._expect_nodes(op, call, before, results)
+            self._hidden.add(new_nodes if is_hidden else range(0), forward)
         if written:
             results = list({id(tensor): tensor for tensor in (*results, *written)}.values())
         if bad := [tensor for tensor in results if is_bad(tensor)]:
@@ -168,7 +173,7 @@ class Tracer(internals.DispatchMode):
 
     def _expect_nodes(
         self, op: Op, call: KernelCall, before: dict[int, Tensor], results: list[Tensor]
-    ) -> None:
+    ) -> ForwardCall:
         # Autograd attaches this op's backward node only after we return. The next op tags it.
         forward = ForwardCall(self._site(op)[0], op.is_pointwise)
         if self._focus and _is_at(forward.site, self._focus.origin):
@@ -180,6 +185,7 @@ class Tracer(internals.DispatchMode):
             )
         self._untagged = results, forward
         self.begin_forward()
+        return forward
 
     def _account(
         self,
