@@ -86,8 +86,7 @@ class LoopSteps:
 
     def after_gradient_call(self, loss: Tensor, inputs: list[Tensor], slopes: list[Any]) -> None:
         """In a loop without `backward()`, this gave the `slopes` of `loss` in its `inputs`."""
-        if self._registry.is_stale:
-            self._registry.refresh()
+        self._take_stock()
         weights = self._registry.name_like(inputs)
         pairs = zip(weights, slopes, strict=True)
         gradients = {name: slope for name, slope in pairs if slope is not None}
@@ -165,14 +164,18 @@ class LoopSteps:
         if not self.guards.preempt():
             self._listener.failed(failure)
 
+    def _take_stock(self) -> None:
+        """At its first call, a model may have been lazy, or have had other weights swapped in."""
+        if self._registry.is_stale or self._checker.steps == 0:
+            self._registry.refresh()
+
     def _end_step(self, call: Entry | None) -> None:
         self.lookout.after_step(call)
         self._recorder.end_step(self._checker.steps)
 
     def _step_by_update(self, optimizer: Optimizer) -> None:
         self.count_by(Unit.UPDATE)
-        if self._registry.is_stale:
-            self._registry.refresh()
+        self._take_stock()
         weights = self._registry.weights(self.adopt(optimizer))
         if not (gradients := gradients_of(weights.all)):
             return
@@ -198,8 +201,7 @@ class LoopSteps:
     def _check_backward(
         self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]
     ) -> Failure | None:
-        if self._registry.is_stale or self._checker.steps == 0:
-            self._registry.refresh()
+        self._take_stock()
         unscaled, scale = self._scaled or (roots, 1.0)
         self._scaled = None
         found = [leaf for leaf in leaves if self.is_weight(leaf)] or leaves
