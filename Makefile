@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= scenario=renlu_vgg11 'seed=range(20)'
 
-.PHONY: run test lint dashboard bench install
+.PHONY: run test test-slow lint dashboard bench install
 
 run: .venv/installed  ## Sweep 20 seeds of Renlu VGG11, naive against safe
 	$(BIN)/python -m harness $(ARGS)
@@ -11,7 +11,10 @@ dashboard: .venv/installed  ## Open the results in a browser
 	$(BIN)/python -m harness dashboard
 
 test: lint  ## Lint, check types and imports, and run the tests
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: .venv/installed-dev  ## Run the tests that would take `make test` past ten minutes
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
