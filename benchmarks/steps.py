@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
+from harness.core.files import make_importable
 from harness.core.runs import RunSpec
 from harness.runners.task.run import run_task
 from harness.runners.task.trainer import Trainer
-from harness.sweep.launching.job import make_importable
 from harness.sweep.planning.catalog import Catalog
 from harness.sweep.planning.composing import hydra_session
 from harness.sweep.planning.plan import plan

@@ -12,6 +12,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from harness.cli.main import main
 from harness.store.location import Location
 from harness.store.model import Run
@@ -67,6 +69,12 @@ class Cli:
     def report(self, *words):
         return {row["variant"]: row for row in json.loads(self.ok("report", "--json", *words).out)}
 
+    def gate(self, *words):
+        """Its objections."""
+        done = self("report", "--max-failure-rate", 0, *words)
+        assert (done.status, "Gate passed" in done.err) in [(0, True), (1, False)], done.err
+        return "\n".join(line for line in done.err.splitlines() if line.startswith("Gate failed"))
+
     def diagnose(self, command, *words):
         with tempfile.TemporaryDirectory() as scratch:
             file = Path(scratch, "diagnosis.json")
@@ -81,6 +89,21 @@ def planned(*words, config_dir=None, device="cpu"):
     catalog = Catalog.discover(config_dir)
     with hydra_session(catalog):
         return plan(words, catalog, lambda _: device).specs
+
+
+def write_task(module="", init="pass"):
+    """The scenario `mine`: the toy, with more code in its module and in its __init__."""
+    Path("mine.py").write_text(
+        "import contextlib, functools, os, signal, subprocess, time, torch, toy\n"
+        "from pathlib import Path\n"
+        f"{module}\n"
+        "class Task(toy.Toy):\n"
+        "    def __init__(self, root, **more):\n"
+        "        super().__init__(root, **more)\n"
+        f"        {init}\n"
+    )
+    scenario = Path("scenario/toy.yaml").read_text().replace("toy.Toy", "mine.Task")
+    Path("scenario/mine.yaml").write_text(scenario)
 
 
 def stored():
@@ -125,6 +148,15 @@ def wait_until(condition, seconds=120):
         assert time.monotonic() < give_up, "the wait ran out"
         time.sleep(0.05)
     return result
+
+
+def assert_all_end(processes):
+    def is_gone(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_until(lambda: all(map(is_gone, processes)), seconds=20)
 
 
 def free_port():

@@ -14,8 +14,7 @@ from .output import check_writable, conclude, prepare_folder
 
 def run(options: Namespace) -> int:
     script = options.script
-    if not (options.module or Path(script).is_file()):
-        raise UsageError(f"there is no script {script}. Give the path of a Python file.")
+    check_script(options)
     if (options.trace_from or 0) < 0:
         raise UsageError(f"--trace-from takes a step from 0 on, not {options.trace_from}.")
     check_writable(options.json, not_over=Path(script))
@@ -48,3 +47,8 @@ def run(options: Namespace) -> int:
     if diagnosis.failed and options.seed is None and not answer.sets_seed:
         diagnosis = diagnosis.noting(f"To get this run again, pass --seed {request.seed}.")
     return conclude(diagnosis, options.json, options.save)
+
+
+def check_script(options: Namespace) -> None:
+    if not (options.module or Path(options.script).is_file()):
+        raise UsageError(f"there is no script {options.script}. Give the path of a Python file.")

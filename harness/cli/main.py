@@ -21,14 +21,17 @@ a sweep:
 its keys:
   scenario, seed, variant, scenario.*    what to run; commas sweep
   device=auto|cpu|cuda    workers=N    force=true    time_limit=SECONDS    hydra/launcher=NAME
+  max_snapshot_mb=N    max_output_mb=N
 
 other commands (each takes --help):
 """
 _COMMANDS = {
     "list": "show the scenarios",
-    "new": "write a task and a scenario file to start from",
+    "new": "write a scenario to start from, or one for your script",
     "probe": "find the inputs at which a scenario's op breaks",
     "report": "print failure rates and verdicts from the store",
+    "runs": "list the stored runs",
+    "prune": "free the files of runs that were replaced",
     "replay": "repeat a stored run's failing step under the tracer",
     "explain": "find the origin of a NaN in an unmodified script",
     "dashboard": "open the store in a browser",
@@ -64,7 +67,10 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     at = 2 if argv[:1] in (["--config-dir"], ["-cd"]) else 0
     word = argv[at] if len(argv) > at else ""
     if word in _COMMANDS:
-        return word, _command_parser(word).parse_args(argv[:at] + argv[at + 1 :])
+        options = _command_parser(word).parse_args(argv[:at] + argv[at + 1 :])
+        if word == "new" and options.words is not None:
+            options.explain = _command_parser("explain").parse_args(options.words)
+        return word, options
     if word.isalpha():
         raise UsageError(unknown("command", word, _COMMANDS) + " A sweep takes scenario=NAME.")
     return "sweep", _sweep_parser().parse_intermixed_args(argv or ["--help"])
@@ -89,7 +95,7 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
         prog=f"python -m harness {command}", description=_COMMANDS[command], allow_abbrev=False
     )
     add = parser.add_argument
-    if command not in ("report", "explain"):
+    if command not in ("report", "runs", "prune", "explain"):
         _add_config_dir(parser)
     if command in ("replay", "explain"):
         add("--json", type=Path, metavar="FILE", help="also write the diagnosis as JSON")
@@ -97,6 +103,11 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
     match command:
         case "new":
             add("name")
+            add(
+                "--from", dest="words", nargs=argparse.REMAINDER, help="SCRIPT ARGS, as for explain"
+            )
+        case "runs":
+            add("--scenario", metavar="NAME", action="append", help="only this one; repeatable")
         case "probe":
             add("name", help="the scenario")
             add("overrides", nargs="*", metavar="KEY=VALUE", help="as in a sweep")
@@ -104,8 +115,10 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
         case "report":
             add("--scenario", metavar="NAME", action="append", help="only this one; repeatable")
             add("--variant", metavar="NAME", action="append", help="only this one; repeatable")
-            add("--compare", nargs=2, metavar=("A", "B"), help="the variants to judge")
+            add("--compare", nargs=2, metavar=("A", "B"), help="each VARIANT or VARIANT@SETTINGS")
             add("--max-failure-rate", type=float, metavar="R", help="exit with 1 above this rate")
+            add("--max-stalled-rate", type=float, metavar="R", help="the same for stalled runs")
+            add("--min-runs", type=int, metavar="N", help="exit with 1 if a variant has fewer")
             form = parser.add_mutually_exclusive_group()
             form.add_argument("--json", action="store_true", help="print JSON")
             form.add_argument("--csv", action="store_true", help="print CSV")

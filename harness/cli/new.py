@@ -1,15 +1,21 @@
-"""`new`: a task and a scenario file to start from."""
+"""`new`: a task and a scenario file to start from, or a scenario for a script."""
 
+import json
+import os
+import re
 import shlex
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
-from jinja2 import Template
+from jinja2 import Environment, FileSystemLoader
 
 from ..core.errors import UsageError
 from ..sweep.planning.catalog import Catalog
+from .explain import check_script
 
-_TEMPLATES = Path(__file__).with_name("templates")
+_SEED_OPTION = re.compile(r"(-*|.*\.)seed")
+_PLAIN = re.compile(r"[\w./=+-]*[\w./=+]", re.ASCII)
 
 
 def run(options: Namespace) -> int:
@@ -18,19 +24,45 @@ def run(options: Namespace) -> int:
         raise UsageError(f"{name!r} cannot name a Python module. Use letters, digits and '_'.")
     has_scenarios = (folder / "scenario").is_dir()
     taken = Catalog.discover(options.config_dir if has_scenarios else None).files.get(name, [])
-    files = {
-        folder / f"{name}_task.py": "task.py.jinja",
-        folder / "scenario" / f"{name}.yaml": "scenario.yaml.jinja",
-    }
+    scenario = folder / "scenario" / f"{name}.yaml"
+    if options.words is None:
+        files = {folder / f"{name}_task.py": "task.py.jinja", scenario: "scenario.yaml.jinja"}
+        values: dict[str, Any] = {"name": name}
+    else:
+        files, values = {scenario: "script.yaml.jinja"}, _script_values(options.explain)
     for file in [*taken, *files]:
         if file.exists():
             raise UsageError(f"{file} exists, and is left as it is. Choose another name.")
 
+    loader = FileSystemLoader(Path(__file__).with_name("templates"))
+    templates = Environment(loader=loader, keep_trailing_newline=True, trim_blocks=True)
+    templates.filters["word"] = _as_yaml
     (folder / "scenario").mkdir(parents=True, exist_ok=True)
     for file, source in files.items():
-        template = Template((_TEMPLATES / source).read_text("utf-8"), keep_trailing_newline=True)
-        file.write_text(template.render(name=name), encoding="utf-8")
+        file.write_text(templates.get_template(source).render(values), encoding="utf-8")
         print(f"Wrote {file}")
     where = f"--config-dir {shlex.quote(str(folder))} " if options.config_dir else ""
     print(f"Run it with: python -m harness {where}scenario={name} seed=0..19")
     return 0
+
+
+def _script_values(explain: Namespace) -> dict[str, Any]:
+    check_script(explain)
+    args = list(explain.args)
+    for index, word in enumerate(args):
+        option, _, value = word.partition("=")
+        if _SEED_OPTION.fullmatch(option):
+            if value.isdecimal():
+                args[index] = f"{option}={{seed}}"
+            elif option == word and "".join(args[index + 1 : index + 2]).isdecimal():
+                args[index + 1] = "{seed}"
+    script = explain.script if explain.module else os.path.normpath(explain.script)
+    return {"script": script, "is_module": explain.module, "args": args}
+
+
+def _as_yaml(word: str) -> str:
+    """Within args and command, YAML's plain words are read as typed."""
+    if _PLAIN.fullmatch(word):
+        return word
+    literal = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", word)  # no interpolation
+    return json.dumps(literal, ensure_ascii=False)

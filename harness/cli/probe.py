@@ -4,6 +4,7 @@ import json
 from argparse import Namespace
 from dataclasses import asdict
 
+from ..core.files import make_importable
 from ..probing.model import Probe
 from ..sweep.planning.catalog import Catalog
 
@@ -13,7 +14,6 @@ def run(options: Namespace) -> int:
     catalog.file_of(options.name)
 
     from ..probing.probe import run_probe
-    from ..sweep.launching.job import make_importable
     from ..sweep.planning.composing import hydra_session
     from ..sweep.planning.plan import load_scenario
 

@@ -27,6 +27,9 @@ class Display:
     def warn(self, message: str) -> None:
         self._console.print(Text(f"warning: {message}", "yellow"))
 
+    def note(self, message: str) -> None:
+        self._console.print(Text(message))
+
     def starting(self, runs: int, skipped: int, location: Location) -> None:
         already = f" {skipped} already ended; force=true repeats ended runs." if skipped else ""
         self._console.print(Text(f"{counted(runs, 'run')} to make, into {location}.{already}"))
@@ -43,7 +46,7 @@ class Display:
             self.warn(f"{trouble} Results wait on disk meanwhile.")
         self._store_is_down = trouble is not None
         if self._console.is_terminal:
-            lines = [Text(f"  {_name(spec)}  step {done}", "dim") for spec, done in steps]
+            lines = [Text(f"  {spec.name}  step {done}", "dim") for spec, done in steps]
             self._live.update(Group(self._bar, *lines[:_MOST_SHOWN]), refresh=True)
 
     def ended(self, spec: RunSpec, result: RunResult) -> None:
@@ -51,15 +54,11 @@ class Display:
         self._bar.advance(self._task)
         count = f"[{self._ended:>{len(str(self._total))}}/{self._total}]"
         outcome = (result.outcome, _STYLES.get(result.outcome, ""))
-        self._console.print(Text.assemble(f"{count} {_name(spec)}: ", outcome, _detail(result)))
-
-
-def _name(spec: RunSpec) -> str:
-    return f"{spec.scenario} {spec.variant} seed {spec.seed}"
+        self._console.print(Text.assemble(f"{count} {spec.name}: ", outcome, _detail(result)))
 
 
 def _detail(result: RunResult) -> str:
-    if diagnosis := result.diagnosis:
+    if (diagnosis := result.diagnosis) and diagnosis.failed:
         origin = diagnosis.origin
         return f" at step {diagnosis.step}" + (f", {origin.op} at {origin.site}" if origin else "")
     if result.reason:

@@ -9,12 +9,13 @@ from pathlib import Path
 from ..core import artifacts
 from ..core.diagnosis import Diagnosis
 from ..core.errors import UsageError, describe, unknown
+from ..core.files import make_importable
 from ..core.runs import RunSpec
+from ..core.wording import listed
 from ..store.location import Location
 from ..store.model import Run
 from ..store.reader import Reader
-from ..sweep.launching.job import make_importable
-from ..sweep.planning.fingerprint import source_digest
+from ..sweep.freshness import changes_since, relocated
 from .output import check_writable, conclude, prepare_folder, say
 
 
@@ -32,10 +33,10 @@ def run(options: Namespace) -> int:
         f"The stored run, {spec.scenario} {spec.variant} seed {spec.seed}, ended {stored.outcome}. "
         f"Replaying it with {chosen.variant}..."
     )
-    _warn_of_changes(spec, stored)
+    _warn_of_changes(spec, stored, reader)
 
     folder = prepare_folder(options.save) if options.save else None
-    if chosen.effective.script:
+    if chosen.effective.program:
         diagnosis = _replay_script(chosen, folder)
     elif stored.failed:
         diagnosis = _replay_step(chosen, stored, reader, folder)
@@ -62,35 +63,32 @@ def _spec(reader: Reader, stored: Run, config_dir: Path | None) -> RunSpec:
             f"the artifacts of run {stored.id} are missing. Keep mlruns/ beside the database, or "
             f"repeat the run: {stored.tags.get('command')}"
         )
-    # The project may have moved with its results. If so, its code is here and not there.
-    here, there = Path.cwd(), Path(spec.import_roots[-1])
-    roots = [Path(root) for root in spec.import_roots]
-    moved = [here / root.relative_to(there) for root in roots if root.is_relative_to(there)]
-    given = [config_dir.resolve()] if config_dir else []
-    candidates = [
-        *given,
-        *(root for root in roots if not root.is_relative_to(there)),
-        *moved,
-        *roots,
-    ]
-    return replace(spec, import_roots=tuple(dict.fromkeys(map(str, candidates))))
+    return relocated(spec, config_dir)
 
 
-def _warn_of_changes(spec: RunSpec, stored: Run) -> None:
-    if spec.source != source_digest(spec.config, spec.import_roots):
-        say("warning: the scenario's code has changed since this run, so the result may differ.")
+def _warn_of_changes(spec: RunSpec, stored: Run, reader: Reader) -> None:
+    if changes := changes_since(reader, [stored], spec.import_roots, str(Path.cwd())):
+        say(
+            f"warning: the scenario's data or code has changed since this run ({listed(changes)}), "
+            "so the result may differ."
+        )
     then = stored.tags.get("version.torch", "").partition("+")[0]
     if then != (now := version("torch").partition("+")[0]):
         say(f"warning: this run used torch {then}, and this is {now}, so the result may differ.")
 
 
 def _replay_script(spec: RunSpec, folder: Path | None) -> Diagnosis:
-    from ..runners.script.run import run_spec
+    from ..runners.script.process import run_watched
+    from ..runners.script.run import environment_for, request_for
 
-    answer = run_spec(spec, evidence=folder)
+    with tempfile.TemporaryDirectory(prefix="nan-harness-") as run_dir:
+        request = replace(
+            request_for(spec, Path(run_dir)), evidence=str(folder) if folder else None
+        )
+        answer = run_watched(request, environment_for(spec, Path(run_dir)))
     if answer.diagnosis is None:
         say(answer.traceback)
-        raise UsageError(f"{spec.effective.script} crashed: {answer.crash}")
+        raise UsageError(f"{request.script} crashed: {answer.crash}")
     return answer.diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
 
 

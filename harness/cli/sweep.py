@@ -3,11 +3,13 @@
 import sys
 from argparse import Namespace
 from contextlib import closing
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..core.runs import RunSpec
+from ..core.runs import COUNTED, RunSpec
 from ..store.location import Location
-from ..sweep.planning.catalog import Catalog
+from ..store.requests import note_unrecorded
+from ..sweep.planning.catalog import NAME, Catalog
 
 if TYPE_CHECKING:
     from ..sweep.planning.plan import Plan
@@ -15,11 +17,13 @@ if TYPE_CHECKING:
 
 def run(options: Namespace) -> int:
     catalog = Catalog.discover(options.config_dir)
-    for word in options.overrides:  # the commonest slip, caught before anything slow is imported
-        key, _, name = word.partition("=")
-        if key == "scenario" and name.isidentifier():
-            catalog.file_of(name)
     location = Location.current()
+    for key, _, value in (word.partition("=") for word in options.overrides):
+        for name in NAME.findall(value) if key == "scenario" else []:
+            if name in catalog.files and not options.cfg:
+                note_unrecorded(location, name)
+            if name == value:  # the commonest slip, caught before anything slow is imported
+                catalog.file_of(name)
 
     from ..sweep.launching.placement import device_for
     from ..sweep.launching.workers import warm_up
@@ -41,10 +45,21 @@ def _sweep(plan: "Plan", location: Location) -> int:
     with closing(Display()) as display:
         result = sweep(plan.specs, plan.options, location, display)
 
-    from ..reports.console import print_report
+    from ..reports.console import print_across, print_report
+    from ..reports.groups import grouped
+    from ..reports.versions import before_and_after
+    from ..store.reader import Reader
 
-    print_report(result.runs)
-    return int(any(made.outcome == "error" for made in result.made))
+    groups = grouped(result.runs)
+    if result.earlier:  # they take their labels from the whole store, as in `report`
+        everything = {(g.scenario, g.settings): g for g in grouped(Reader(location).runs())}
+        groups = [replace(everything[g.runs[0].pool], variants=g.variants) for g in groups]
+    print_report(groups)
+    for group in groups:
+        if earlier := result.earlier.get(group.runs[0].pool):
+            across = before_and_after(everything[earlier[0].pool], group)
+            print_across(across, f"{group.scenario}, against the version before")
+    return int(any(made.outcome not in COUNTED for made in result.made))
 
 
 def _print_config(spec: RunSpec) -> int:

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from .wording import plain_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # it only adds to format 1, so the same code reads both
 
 
 class UsageError(Exception):
@@ -37,8 +37,8 @@ def describe(error: BaseException) -> str:
 
 def check_format(version: object, what: str) -> None:
     """Refuse what a later release has stored."""
-    if str(version) != str(FORMAT_VERSION):
+    if str(version) not in map(str, range(1, FORMAT_VERSION + 1)):
         raise StoreError(
-            f"{what} is in format {version}, and this release reads format {FORMAT_VERSION}. "
+            f"{what} is in format {version}, and this release reads up to {FORMAT_VERSION}. "
             "Upgrade nan-harness to open it."
         )

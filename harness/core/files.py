@@ -1,5 +1,6 @@
 """Whose code a file holds, and where a script lies."""
 
+import sys
 from collections.abc import Sequence
 from functools import cache
 from importlib.util import find_spec
@@ -31,6 +32,10 @@ def import_root() -> Path:
 
 def is_installed(file: str | Path) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def make_importable(roots: Sequence[str]) -> None:
+    sys.path[:] = dict.fromkeys([*roots, *sys.path])
 
 
 def find_script(script: str, roots: Sequence[str]) -> Path:

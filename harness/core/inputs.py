@@ -69,7 +69,11 @@ def present_digest(path: str, pattern: str = "") -> str:
 
 
 def members(folder: str, pattern: str) -> list[str]:
-    found = Path(folder).glob("*" if pattern == LISTING else pattern)
+    found: Iterable[Path]
+    if pattern == LISTING:
+        found = Path(folder).glob("*")
+    else:
+        found = (file for file in Path(folder).glob(pattern) if file.suffix == Path(pattern).suffix)
     return sorted(str(file) for file in found if not file.name.startswith((".", "__pycache__")))
 
 

@@ -1,6 +1,7 @@
 """Frozen dataclasses to and from JSON."""
 
 import json
+import os
 import types
 from dataclasses import asdict, fields, is_dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ def dumps(record: Any) -> str:
 
 def save(record: Any, path: Path) -> None:
     """Write the file whole or not at all."""
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
     draft.write_text(dumps(record), encoding="utf-8")
     draft.replace(path)
 

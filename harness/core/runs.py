@@ -28,6 +28,18 @@ class RunSpec:
     file: str  # the scenario's YAML file
     import_roots: tuple[str, ...]  # config folders first, the working folder last
     command: str
+    # The fingerprint of what is known before any run. A sweep keeps `settings` equal to it until
+    # a file that only a run could show has changed.
+    base: str = ""
+    definition: str = ""  # a digest of the YAML file and those that it extends
+
+    @property
+    def name(self) -> str:
+        return f"{self.scenario} {self.variant} seed {self.seed}"
+
+    @property
+    def pool(self) -> tuple[str, str]:
+        return self.scenario, self.settings
 
     @property
     def key(self) -> tuple[str, str, str, int]:
@@ -39,6 +51,15 @@ class RunSpec:
 
 
 @dataclass(frozen=True)
+class Limits:
+    """On each run."""
+
+    seconds: float | None = None
+    snapshot_mb: float = 256  # for each of the files that hold tensors
+    output_mb: float = 20
+
+
+@dataclass(frozen=True)
 class RunResult:
     outcome: Outcome
     score: float | None = None
@@ -47,6 +68,12 @@ class RunResult:
     skipped_steps: int = 0  # by loss scaling, or by a script's own NaN check
     reason: str = ""  # of an error
     loss_digest: str = ""  # equal for runs whose losses are, bit for bit
+    steps: int = 0
+    peak_loss: float | None = None  # the largest finite values
+    peak_grad_norm: float | None = None
+    inputs_digest: str = ""  # equal for runs that read the same files, in the same state
+    edited: tuple[str, ...] = ()  # files that changed during its sweep. Such a run is not kept
+    shared: tuple[str, ...] = ()  # files that it read and another run wrote
     provenance: dict[str, str] = field(default_factory=dict)
 
 

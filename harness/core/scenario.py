@@ -1,11 +1,22 @@
 """A scenario's settings."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 # Keys and values as a scenario file has them. A variant has only those that it changes.
 Config = dict[str, Any]
+
+
+PLACEHOLDER = re.compile(r"\{(\w+)\}")
+
+
+@dataclass(frozen=True)
+class Program:
+    script: str  # a path, or with `is_module` a module's name
+    args: tuple[str, ...]
+    is_module: bool = False
 
 
 @dataclass  # not frozen, since OmegaConf would then refuse overrides
@@ -20,11 +31,27 @@ class Scenario:
     clip_grad_norm: float | None = None
     precision: str = "fp32"
     script: str | None = None
+    command: list[str] = field(default_factory=list)
     args: list[str] = field(default_factory=list)
+    params: dict[str, Any] = field(default_factory=dict)
+    env: dict[str, str] = field(default_factory=dict)
+    override_seed: bool = False
     min_score: float | None = None
     threads: int = 1  # results depend on it, so it is no matter of the machine or the workers
     variants: dict[str, Any] = field(default_factory=dict)
     probe: dict[str, Any] | None = None
+
+    @property
+    def program(self) -> Program | None:
+        """What a script scenario runs. A task has none."""
+        if self.script:
+            return Program(self.script, tuple(self.args))
+        match [*self.command, *self.args]:
+            case ["python" | "python3", "-m", module, *args] if self.command:
+                return Program(module, tuple(args), is_module=True)
+            case ["python" | "python3", script, *args] if self.command and script[:1] != "-":
+                return Program(script, tuple(args))
+        return None
 
 
 def apply_variant(config: Config, variant: str) -> Scenario:
@@ -34,6 +61,11 @@ def apply_variant(config: Config, variant: str) -> Scenario:
         is_section = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = {**merged[key], **value} if is_section else value
     return Scenario(**merged)
+
+
+def filled(text: str, values: Mapping[str, object]) -> str:
+    """With each `{name}` replaced. Braces that name none of `values` stay as typed."""
+    return PLACEHOLDER.sub(lambda found: str(values.get(found[1], found[0])), text)
 
 
 def targets(node: Any) -> Iterator[str]:

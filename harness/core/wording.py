@@ -1,6 +1,7 @@
 """Small things about the text that users read."""
 
 import re
+from collections.abc import Iterable
 
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # a colour or a cursor move
@@ -17,3 +18,9 @@ def counted(number: int, noun: str) -> str:
 def plain_line(text: str) -> str:
     """Others' text in one line, without the codes that a terminal would act on."""
     return _CONTROL.sub("", " ".join(text.split()))
+
+
+def listed(names: Iterable[object], most: int = 3) -> str:
+    """`a, b, c and 2 more`."""
+    distinct = list(dict.fromkeys(map(str, names)))
+    return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)

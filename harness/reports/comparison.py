@@ -1,8 +1,11 @@
-"""Two variants on the same seeds, and the verdict in words."""
+"""Two variants, or two versions of one, on the same seeds, and the verdict in words."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..core.wording import counted
+from ..store.model import Run
 from . import statistics
 from .groups import Group
 from .statistics import Difference
@@ -20,6 +23,7 @@ class Comparison:
     second_stalled: int
     p_value: float
     score_gain: Difference | None  # second minus first, where both have a score
+    left_out: int = 0  # seeds on which either ended in an error
 
     @property
     def is_conclusive(self) -> bool:
@@ -53,6 +57,8 @@ class Comparison:
         if 0 in (self.first_failed, self.second_failed):
             bound = statistics.wilson(0, self.pairs)[1]
             lines.append(f"0 of {self.pairs} still allows a true failure rate of {percent(bound)}.")
+        if self.left_out:
+            lines.append(f"This leaves out {counted(self.left_out, 'seed')} with an error.")
         if self.second_stalled:
             lines.append(
                 f"{self.second} stalled on {self.second_stalled} of {self.pairs} seeds: it stayed "
@@ -77,10 +83,15 @@ class Comparison:
 
 
 def compare(group: Group, first: str, second: str) -> Comparison:
-    seconds = {run.seed: run for run in group.variants[second] if run.is_counted}
-    pairs = [
-        (a, seconds[a.seed]) for a in group.variants[first] if a.is_counted and a.seed in seconds
-    ]
+    return compare_runs(first, group.variants[first], second, group.variants[second])
+
+
+def compare_runs(
+    first: str, first_runs: Sequence[Run], second: str, second_runs: Sequence[Run]
+) -> Comparison:
+    seconds = {run.seed: run for run in second_runs}
+    both = [(a, seconds[a.seed]) for a in first_runs if a.seed in seconds]
+    pairs = [(a, b) for a, b in both if a.is_counted and b.is_counted]
     only_first = sum(a.failed and not b.failed for a, b in pairs)
     only_second = sum(b.failed and not a.failed for a, b in pairs)
     gains = [b.score - a.score for a, b in pairs if a.score is not None and b.score is not None]
@@ -95,6 +106,7 @@ def compare(group: Group, first: str, second: str) -> Comparison:
         second_stalled=sum(b.outcome == "stalled" for _, b in pairs),
         p_value=statistics.mcnemar(only_first, only_second),
         score_gain=statistics.paired_difference([gain for gain in gains if math.isfinite(gain)]),
+        left_out=sum("error" in (a.outcome, b.outcome) for a, b in both),
     )
 
 

@@ -8,10 +8,11 @@ from rich.console import Console
 from rich.table import Table
 
 from ..store.model import Run
-from .comparison import comparisons
-from .groups import Group, grouped
+from .comparison import Comparison, comparisons
+from .groups import Group
 from .summary import Summary, summaries
 from .tables import cells, remarks
+from .versions import Across
 
 _MOST_LISTED = 5
 _PIPE_WIDTH = 200
@@ -25,19 +26,50 @@ def plain_console() -> Console:
     return console
 
 
-def print_report(runs: Sequence[Run], pair: tuple[str, str] | None = None) -> None:
+def print_report(groups: Sequence[Group], pair: tuple[str, str] | None = None) -> None:
     console = plain_console()
-    for group in grouped(runs):
+    for group in groups:
         rows = summaries([group])
         console.print(f"\n{group.scenario} {group.label}", style="bold", soft_wrap=True)
         console.print(_table(rows))
-        for comparison in comparisons(group, pair):
-            console.print(comparison.verdict, style="bold", soft_wrap=True)
-            for line in comparison.caveats:
-                console.print(f"  {line}", soft_wrap=True)
+        _print_verdicts(console, comparisons(group, pair))
         for row in rows:
             for line in _details(row, group):
                 console.print(line, soft_wrap=True)
+
+
+def print_runs(groups: Sequence[Group]) -> None:
+    """Padded by hand, since rich takes seconds over a table of thousands of rows."""
+    for group in groups:
+        rows = [("run", "variant", "seed", "outcome", ""), *map(_run_cells, group.runs)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        print(f"\n{group.scenario} {group.label}")
+        for row in rows:
+            print("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _run_cells(run: Run) -> tuple[str, ...]:
+    detail = run.tags.get("reason", "" if run.score is None else f"score {run.score:.3g}")
+    if run.failed:
+        detail = f"at step {run.onset_step}" + (f", {run.origin}" if run.origin else "")
+    return run.id[:12], run.variant, str(run.seed), run.outcome, detail
+
+
+def print_across(across: Across, title: str) -> None:
+    if not across.comparisons:
+        return
+    console = plain_console()
+    console.print(f"\n{title}", style="bold", soft_wrap=True)
+    for name, label in across.sides.items():
+        console.print(f"  {name}: {label}", soft_wrap=True)
+    _print_verdicts(console, across.comparisons)
+
+
+def _print_verdicts(console: Console, found: Sequence[Comparison]) -> None:
+    for comparison in found:
+        console.print(comparison.verdict, style="bold", soft_wrap=True)
+        for line in comparison.caveats:
+            console.print(f"  {line}", soft_wrap=True)
 
 
 def _table(rows: Sequence[Summary]) -> Table:

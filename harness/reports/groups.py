@@ -1,8 +1,9 @@
 """Runs that may be pooled, and what tells one pool from another."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import cached_property
 
 from ..core.runs import NAIVE, SAFE
@@ -24,17 +25,25 @@ class Group:
     variants: dict[str, list[Run]]
     differences: dict[str, str]  # its values of the settings that vary within the scenario
     colours: Colours
+    version: str = ""  # what sets it apart from others with the same values
 
     @property
+    def runs(self) -> list[Run]:
+        return [run for runs in self.variants.values() for run in runs]
+
+    @cached_property
     def label(self) -> str:
-        values = [
+        """What sets it apart, when it was first run, and its fingerprint."""
+        values = " ".join(
             f"{key.removeprefix('scenario.')}={value}" for key, value in self.differences.items()
-        ]
-        return " ".join([*values, f"[{self.settings}]"])
+        )
+        begun = datetime.fromtimestamp(min(run.started for run in self.runs) / 1000)
+        parts = filter(None, [values, self.version, f"{begun:%Y-%m-%d %H:%M}"])
+        return f"{', '.join(parts)} [{self.settings}]"
 
     @cached_property
     def requested(self) -> int:
-        return max(run.requested for runs in self.variants.values() for run in runs)
+        return max(run.requested for run in self.runs)
 
     def along(self, setting: str, groups: Iterable["Group"]) -> list["Group"]:
         """The latest group at each value of `setting`, where all else is as in this one."""
@@ -67,12 +76,23 @@ def grouped(runs: Iterable[Run]) -> list[Group]:
             Group(scenario, settings, variants, _values(variants, varying), palette)
             for settings, variants in by_variant.items()
         ]
-        groups += sorted(own, key=lambda group: group.requested)
+        groups += sorted(_with_versions(own), key=lambda group: group.requested)
     return groups
 
 
 def variant_order(name: str) -> tuple[bool, bool, str]:
     return name != NAIVE, name == SAFE, name
+
+
+def _with_versions(groups: Sequence[Group]) -> Iterator[Group]:
+    alike: dict[object, list[Group]] = defaultdict(list)
+    for group in sorted(groups, key=lambda group: min(run.started for run in group.runs)):
+        alike[tuple(group.differences.items())].append(group)
+    for versions in alike.values():
+        for number, group in enumerate(versions, 1):
+            changed = next((run.tags["changed"] for run in group.runs if "changed" in run.tags), "")
+            version = f"version {number}" + f" ({changed} changed)" * bool(changed and number > 1)
+            yield replace(group, version=version) if len(versions) > 1 else group
 
 
 def _declared(runs: Sequence[Run]) -> set[str]:

@@ -16,9 +16,10 @@ from ..store.model import Run
 from ..store.reader import Reader
 from . import charts
 from .comparison import Comparison, comparisons
-from .groups import Group, grouped
+from .groups import Group
 from .summary import Summary, summaries
 from .tables import cells, remarks
+from .versions import Across
 
 _CHART_WIDTH = 480
 
@@ -32,9 +33,12 @@ class _Section:
     examples: list[tuple[Run, Diagnosis]]
 
 
-def page(reader: Reader, runs: Sequence[Run], pair: tuple[str, str] | None) -> str:
-    report = [_section(reader, group, pair) for group in grouped(runs)]
-    return _templates().get_template("report.html.jinja").render(report=report).lstrip()
+def page(
+    reader: Reader, groups: Sequence[Group], pair: tuple[str, str] | None, across: Across | None
+) -> str:
+    report = [_section(reader, group, pair) for group in groups]
+    template = _templates().get_template("report.html.jinja")
+    return template.render(report=report, across=across).lstrip()
 
 
 def parts() -> Any:

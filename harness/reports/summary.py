@@ -43,6 +43,11 @@ class Summary:
     duplicates: int  # runs whose losses are exactly those of another seed
     origins: tuple[OriginCount, ...]
     differences: dict[str, str]
+    # The failure rate if none, and if all, of the runs without a result would have failed.
+    rate_at_least: float
+    rate_at_most: float
+    shared_files: int  # runs that read what another run wrote
+    label: str
 
 
 def summarise(group: Group, variant: str) -> Summary:
@@ -75,6 +80,10 @@ def summarise(group: Group, variant: str) -> Summary:
         duplicates=len(digests) - len(set(digests)),
         origins=_origins(failures),
         differences=group.differences,
+        rate_at_least=len(failures) / len(every),
+        rate_at_most=(len(failures) + len(every) - len(counted)) / len(every),
+        shared_files=sum("shared_files" in run.tags for run in counted),
+        label=group.label,
     )
 
 

@@ -37,6 +37,17 @@ def cells(summary: Summary) -> dict[str, str]:
 
 def remarks(summary: Summary) -> Iterator[str]:
     """What the table's columns leave out."""
+    if summary.runs and (unknown := summary.errors + summary.unfinished):
+        yield (
+            f"The rate of {summary.variant} leaves out {counted(unknown, 'run')} without a result, "
+            f"and so may be biased. Over all {summary.runs + unknown} it lies between "
+            f"{percent(summary.rate_at_least)} and {percent(summary.rate_at_most)}."
+        )
+    if summary.shared_files:
+        yield (
+            f"{counted(summary.shared_files, 'run')} of {summary.variant} read files that another "
+            "run wrote, so they may not be independent. The tag shared_files names the files."
+        )
     if summary.cure_trials:
         yield (
             f"On the same weights and batch, safe gets through {summary.cured} of "
@@ -52,7 +63,7 @@ def remarks(summary: Summary) -> Iterator[str]:
         yield (
             f"In {counted(summary.duplicates, 'run')} of {summary.variant}, the losses repeat "
             "another seed's exactly, so the intervals and tests claim too much. Does the code set "
-            "a seed of its own?"
+            "a seed of its own? For a script, scenario.override_seed=true replaces it."
         )
 
 

@@ -100,6 +100,11 @@ def log_steps(client: "MlflowClient", run_id: str, rows: Sequence[Row], first_st
     client.log_batch(run_id, metrics, synchronous=True)
 
 
+def artifact_repository(run: Run, tracking_uri: str | None = None) -> Any:
+    registry = load_mlflow().store.artifact.artifact_repository_registry
+    return registry.get_artifact_repository(run.artifact_uri, tracking_uri)
+
+
 def as_run(entity: Any) -> Run:
     metrics = {metric.key: metric for metric in entity.data.to_proto().metrics}
     return Run(

@@ -9,6 +9,7 @@ from ..core.diagnosis import Diagnosis
 from ..core.errors import FORMAT_VERSION
 from ..core.journal import Row
 from ..core.runs import COUNTED, RunResult, RunSpec
+from ..core.wording import listed
 from .location import redact
 from .outbox import Label
 
@@ -19,6 +20,7 @@ _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 def params(spec: RunSpec) -> dict[str, str]:
     settings = {**asdict(spec.effective), "variants": spec.config["variants"]}
     del settings["description"], settings["probe"]
+    settings["override_seed"] = settings["override_seed"] or None  # as it is in format 1
     flat = {"scenario": spec.scenario, "variant": spec.variant, "seed": spec.seed}
     flat |= {"device": spec.device, **dict(_flattened(settings, "scenario"))}
     return {as_key(key): redact(str(value))[:_LONGEST_VALUE] for key, value in flat.items()}
@@ -28,6 +30,7 @@ def starting_tags(label: Label, attempt: str) -> dict[str, str]:
     return {
         "format_version": str(FORMAT_VERSION),
         "settings": label.spec.settings,
+        "settings.base": label.spec.base or label.spec.settings,
         "device": label.spec.device,
         "command": redact(label.spec.command)[:_LONGEST_VALUE],
         "attempt": attempt,
@@ -49,6 +52,10 @@ def closing_tags(result: RunResult) -> dict[str, str]:
         tags["cured"] = str(result.cured).lower()
     if result.loss_digest:
         tags["loss_digest"] = result.loss_digest
+    if result.inputs_digest:
+        tags["inputs"] = result.inputs_digest
+    if result.shared:
+        tags["shared_files"] = listed(result.shared)[:_LONGEST_VALUE]
     if result.reason:
         tags["reason"] = redact(result.reason)[:_LONGEST_VALUE]
     return {**tags, "outcome": result.outcome}
@@ -68,6 +75,8 @@ def closing_metrics(result: RunResult) -> dict[str, float]:
         "onset_step": result.diagnosis.step if result.diagnosis else None,
         "score": result.score,
         "skipped_steps": result.skipped_steps or None,
+        "peak_loss": result.peak_loss,
+        "peak_grad_norm": result.peak_grad_norm,
     }
     return {key: float(value) for key, value in metrics.items() if value is not None}
 

@@ -54,12 +54,17 @@ class Location:
         return Path(unquote(self.uri.removeprefix("sqlite:///"))) if is_sqlite else None
 
     @property
+    def workspace(self) -> Path:
+        """The folder for what the harness keeps outside the store."""
+        return (self.file.parent if self.file else Path.cwd()) / ".nan-harness"
+
+    @property
     def outbox(self) -> Path:
         """The folder in which runs wait until the store has them."""
         if self.file:
-            return self.file.parent / ".nan-harness" / "outbox" / self.file.name
+            return self.workspace / "outbox" / self.file.name
         digest = hashlib.sha256(str(self).rstrip("/").encode()).hexdigest()[:16]
-        return Path.cwd() / ".nan-harness" / "outbox" / digest
+        return self.workspace / "outbox" / digest
 
     @property
     def artifact_root(self) -> Path | None:

@@ -37,6 +37,15 @@ class Run:
         return self.tags["settings"]
 
     @property
+    def base(self) -> str:
+        """The fingerprint of its config, device and sources, without the other files it read."""
+        return self.tags.get("settings.base", self.settings)
+
+    @property
+    def pool(self) -> tuple[str, str]:
+        return self.scenario, self.settings
+
+    @property
     def key(self) -> tuple[str, str, str, int]:
         return self.scenario, self.settings, self.variant, self.seed
 

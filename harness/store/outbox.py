@@ -25,13 +25,31 @@ class Label:
     spec: RunSpec
     started: int  # milliseconds since the epoch
     provenance: dict[str, str]
+    owner: str = ""  # the lock of its sweep, beside its folder
+
+
+class Owner:
+    """While this lock is held, a living sweep is looking after the entries that name it.
+
+    One lock serves them all, since each would take a file descriptor.
+    """
+
+    def __init__(self, outbox: Path) -> None:
+        outbox.mkdir(parents=True, exist_ok=True)
+        self.file = outbox / f"{uuid.uuid4().hex}.lock"
+        self._lock = _lock(self.file)
+
+    def release(self) -> None:
+        """Leave its entries to the next sweep."""
+        self.file.unlink(missing_ok=True)
+        self._lock.release()
 
 
 class OutboxEntry:
-    """A run's folder. Its lock shows that a living sweep is looking after it."""
+    """A run's folder."""
 
-    def __init__(self, folder: Path, label: Label, lock: FileLock, is_recovered: bool) -> None:
-        self.folder, self.label, self._lock = folder, label, lock
+    def __init__(self, folder: Path, label: Label, is_recovered: bool) -> None:
+        self.folder, self.label = folder, label
         self._result: RunResult | None = None
         # What the store has of it, where that is known:
         self.run_id: str | None = None
@@ -39,13 +57,12 @@ class OutboxEntry:
         self.may_be_stored = is_recovered
 
     @staticmethod
-    def create(outbox: Path, spec: RunSpec, provenance: dict[str, str]) -> "OutboxEntry":
-        folder = outbox / uuid.uuid4().hex
+    def create(owner: Owner, spec: RunSpec, provenance: dict[str, str]) -> "OutboxEntry":
+        folder = owner.file.with_name(uuid.uuid4().hex)
         (folder / artifacts.FOLDER).mkdir(parents=True)
-        lock = _lock(folder)
-        label = Label(spec, int(time.time() * 1000), provenance)
+        label = Label(spec, int(time.time() * 1000), provenance, owner.file.name)
         records.save(label, folder / _LABEL)  # last, since others pass over a folder without one
-        return OutboxEntry(folder, label, lock, is_recovered=False)
+        return OutboxEntry(folder, label, is_recovered=False)
 
     def result(self) -> RunResult | None:
         """How the run ended, if it has. The answer outlasts the folder."""
@@ -67,23 +84,23 @@ class OutboxEntry:
     def discard(self) -> None:
         (self.folder / _LABEL).unlink()
         shutil.rmtree(self.folder, ignore_errors=True)
-        self.release()
-
-    def release(self) -> None:
-        """Leave it to the next sweep."""
-        self._lock.release()
 
 
 def write_result(folder: Path, result: RunResult) -> None:
+    artifacts.drop_torn(folder / artifacts.FOLDER)
     records.save(result, folder / _RESULT)
 
 
 def abandoned(outbox: Path) -> Iterator[OutboxEntry]:
-    """Take over the entries of sweeps that are gone."""
+    """Take over the entries of sweeps that are gone, each until the next is asked for."""
     for file in sorted(outbox.glob(f"*/{_LABEL}")):
         try:
-            lock = _lock(file.parent)
-            entry = OutboxEntry(file.parent, records.load(Label, file), lock, is_recovered=True)
+            label = records.load(Label, file)
+            if label.owner:
+                _lock(outbox / label.owner).release()
+                (outbox / label.owner).unlink(missing_ok=True)
+            lock = _lock(file.with_name(_LOCK))
+            entry = OutboxEntry(file.parent, records.load(Label, file), is_recovered=True)
             entry.end(RunResult("interrupted"))
         except (Timeout, FileNotFoundError):  # its sweep is alive, or has just delivered it
             continue
@@ -91,14 +108,20 @@ def abandoned(outbox: Path) -> Iterator[OutboxEntry]:
             shutil.rmtree(file.parent, ignore_errors=True)
             continue
         yield entry
+        lock.release()
 
 
-def count_waiting(outbox: Path) -> int:
-    """How many ended runs the store does not have yet."""
-    return len(list(outbox.glob(f"*/{_RESULT}")))
+def waiting(outbox: Path) -> list[OutboxEntry]:
+    """The runs that have ended, and that the store does not have yet. They are only to be read."""
+    entries = []
+    for file in outbox.glob(f"*/{_RESULT}"):
+        with suppress(FileNotFoundError, ValueError):  # delivered meanwhile, or torn
+            entry = OutboxEntry(file.parent, records.load(Label, file.with_name(_LABEL)), True)
+            entries += [entry] if entry.result() else []
+    return entries
 
 
-def _lock(folder: Path) -> FileLock:
-    lock = FileLock(folder / _LOCK, thread_local=False)
+def _lock(file: Path) -> FileLock:
+    lock = FileLock(file, thread_local=False)
     lock.acquire(blocking=False)
     return lock

@@ -5,15 +5,17 @@ import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..core import artifacts, records
 from ..core.diagnosis import Diagnosis
 from ..core.errors import StoreError, UsageError
+from ..core.inputs import Inputs
 from ..core.runs import RunSpec, Sources
 from .client import explained
 from .location import Location
 from .model import RUNNING, Run, ours, standing
+from .requests import TAG, Request
 from .server import ServerSource
 from .sql import SqlSource
 
@@ -52,6 +54,18 @@ class Reader:
         with explained(self.location, "read"):
             return standing(ours(self._source.runs()))
 
+    def replaced(self) -> list[Run]:
+        """The deleted runs in whose place another stands."""
+        taken = {run.key for run in self.runs()}
+        with explained(self.location, "read"):
+            return [run for run in ours(self._source.runs(deleted=True)) if run.key in taken]
+
+    def requests(self) -> dict[str, Request]:
+        """By scenario. Format 1 has none."""
+        with explained(self.location, "read"):
+            experiments = self._source.experiment_tags().items()
+        return {name: Request.from_tags(name, tags) for name, tags in experiments if TAG in tags}
+
     def find(self, run_id: str) -> Run:
         """The run whose id starts with `run_id`."""
         matches = [run for run in self.runs() if run_id and run.id.startswith(run_id)]
@@ -59,8 +73,8 @@ class Reader:
             raise UsageError(f"{len(matches)} run ids start with {run_id}. Give more of it.")
         if not matches:
             raise UsageError(
-                f"there is no run {run_id!r} in {self.location}. `report` prints a run id beside "
-                "each origin; a run that was repeated has a new one."
+                f"there is no run {run_id!r} in {self.location}. `runs` lists them; a run that "
+                "was repeated has a new id."
             )
         return matches[0]
 
@@ -95,6 +109,9 @@ class Reader:
     def spec(self, run: Run) -> RunSpec | None:
         return self._record(RunSpec, run, artifacts.SPEC)
 
+    def inputs(self, run: Run) -> Inputs | None:
+        return self._record(Inputs, run, artifacts.INPUTS)
+
     def sources(self, run: Run) -> dict[str, str]:
         """The code that sets the run's variant apart, by name, as it was when the run was made."""
         found = self._record(Sources, run, artifacts.SOURCES)
@@ -102,10 +119,7 @@ class Reader:
 
     def artifact(self, run: Run, name: str) -> Path | None:
         """A local path to one of the run's files, if it has that file."""
-        local = self.location.beside_database(run.artifact_uri)
-        if local is None and self.location.is_database and run.artifact_uri.startswith("/"):
-            local = Path(run.artifact_uri)
-        if local:
+        if local := self.local_folder(run):
             return local / name if (local / name).is_file() else None
         folder = Path(self._downloads.name, run.id)
         if (folder / name).is_file():
@@ -113,6 +127,16 @@ class Reader:
         folder.mkdir(exist_ok=True)
         with explained(self.location, f"fetch {name} from"):
             return self._source.download(run, name, folder)
+
+    def local_folder(self, run: Run) -> Path | None:
+        """That of the run's artifacts, unless they lie on a server."""
+        is_path = self.location.is_database and run.artifact_uri.startswith("/")
+        recorded = Path(run.artifact_uri) if is_path else None
+        return self.location.beside_database(run.artifact_uri) or recorded
+
+    def repository(self, run: Run) -> Any:
+        """MLflow's handle on the run's artifacts."""
+        return self._source.repository(run)
 
     @cached_property
     def _downloads(self) -> tempfile.TemporaryDirectory[str]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .client import as_run, check_reachable, connect
+from .client import artifact_repository, as_run, check_reachable, connect, load_mlflow
 from .location import Location
 from .model import Run, unclamped
 
@@ -12,14 +12,22 @@ from .model import Run, unclamped
 class ServerSource:
     def __init__(self, location: Location) -> None:
         check_reachable(location)
-        self._client = connect(location)
+        self._client, self._uri = connect(location), location.uri
 
-    def runs(self) -> list[Run]:
+    def runs(self, deleted: bool = False) -> list[Run]:
         experiments = [e.experiment_id for e in _pages(self._client.search_experiments)]
         if not experiments:
             return []
-        found = _pages(self._client.search_runs, experiments, "tags.format_version != ''")
+        views = load_mlflow().entities.ViewType
+        view = views.DELETED_ONLY if deleted else views.ACTIVE_ONLY
+        found = _pages(self._client.search_runs, experiments, "tags.format_version != ''", view)
         return [as_run(entity) for entity in found]
+
+    def experiment_tags(self) -> dict[str, dict[str, str]]:
+        return {e.name: e.tags for e in _pages(self._client.search_experiments)}
+
+    def repository(self, run: Run) -> Any:
+        return artifact_repository(run, self._uri)
 
     def history(self, run_id: str, key: str) -> dict[int, float]:
         return {m.step: unclamped(m.value) for m in self._client.get_metric_history(run_id, key)}

@@ -12,6 +12,7 @@ from typing import Any
 
 import sqlalchemy
 
+from .client import artifact_repository
 from .location import Location
 from .model import Run, unclamped
 
@@ -20,7 +21,11 @@ _OUR_RUNS = """
     SELECT r.run_uuid FROM runs r
     JOIN tags t ON t.run_uuid = r.run_uuid AND t.key = 'format_version'
     JOIN experiments e ON e.experiment_id = r.experiment_id
-    WHERE r.lifecycle_stage = 'active' AND e.lifecycle_stage = 'active'
+    WHERE r.lifecycle_stage = '{stage}' AND e.lifecycle_stage = 'active'
+"""
+_EXPERIMENT_TAGS = """
+    SELECT e.name, t.key, t.value FROM experiments e
+    JOIN experiment_tags t ON t.experiment_id = e.experiment_id WHERE e.lifecycle_stage = 'active'
 """
 _HISTORY = """
     SELECT m.step, m.value, m.is_nan FROM metrics m WHERE m.run_uuid = :run AND m.key = :key
@@ -36,9 +41,11 @@ class SqlSource:
             options["connect_args"] = {"connect_timeout": 5}
         self._engine = sqlalchemy.create_engine(location.uri, **options)
 
-    def runs(self) -> list[Run]:
+    def runs(self, deleted: bool = False) -> list[Run]:
+        ours = _OUR_RUNS.format(stage="deleted" if deleted else "active")
+
         def rows(columns: str, table: str) -> list[Any]:
-            query = f"SELECT x.run_uuid, {columns} FROM {table} x WHERE x.run_uuid IN ({_OUR_RUNS})"
+            query = f"SELECT x.run_uuid, {columns} FROM {table} x WHERE x.run_uuid IN ({ours})"
             return list(connection.exec_driver_sql(query).cursor.fetchall())
 
         with self._engine.connect() as connection:
@@ -56,19 +63,25 @@ class SqlSource:
             for run, started, uri in heads
         ]
 
+    def experiment_tags(self) -> dict[str, dict[str, str]]:
+        with self._engine.connect() as connection:
+            if not sqlalchemy.inspect(connection).has_table("runs"):
+                return {}
+            return _grouped(list(connection.exec_driver_sql(_EXPERIMENT_TAGS)))
+
     def history(self, run_id: str, key: str) -> dict[int, float]:
         with self._engine.connect() as connection:
             rows = connection.execute(sqlalchemy.text(_HISTORY), {"run": run_id, "key": key})
             return {step: _value(value, is_nan) for step, value, is_nan in rows}
 
     def download(self, run: Run, name: str, folder: Path) -> Path | None:
-        from .client import load_mlflow
-
-        repositories = load_mlflow().store.artifact.artifact_repository_registry
-        repository = repositories.get_artifact_repository(run.artifact_uri)
+        repository = self.repository(run)
         if name not in {file.path for file in repository.list_artifacts()}:
             return None
         return Path(repository.download_artifacts(name, str(folder)))
+
+    def repository(self, run: Run) -> Any:
+        return artifact_repository(run)
 
 
 def _open_for_reading(file: Path) -> sqlite3.Connection:

@@ -4,8 +4,9 @@ import threading
 import time
 
 from ..core.errors import StoreError
+from ..core.runs import RunSpec
 from ..core.wording import counted
-from .outbox import OutboxEntry
+from .outbox import OutboxEntry, Owner
 from .writer import Writer
 
 _ROUND_SECONDS = 2.0
@@ -18,7 +19,7 @@ class Uploader:
 
     def __init__(self, writer: Writer) -> None:
         self.trouble: StoreError | None = None  # from the latest round
-        self._writer = writer
+        self._writer, self._owner = writer, Owner(writer.location.outbox)
         self._entries: list[OutboxEntry] = []
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._run, name="uploader", daemon=True)
@@ -30,16 +31,17 @@ class Uploader:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._closing.set()
         self._thread.join(_HASTY_SECONDS if kind is KeyboardInterrupt else None)
-        for entry in [] if self._thread.is_alive() else self._entries:
-            entry.release()
+        if not self._thread.is_alive():
+            self._owner.release()
         if self._entries and self.trouble and kind is None:
             raise StoreError(
                 f"{self.trouble} The results of {counted(len(self._entries), 'run')} wait in "
                 f"{self._writer.location.outbox}. Repeat the command to deliver them."
             )
 
-    def add(self, entry: OutboxEntry) -> None:
-        self._entries.append(entry)
+    def open_entry(self, spec: RunSpec, provenance: dict[str, str]) -> OutboxEntry:
+        self._entries.append(entry := OutboxEntry.create(self._owner, spec, provenance))
+        return entry
 
     def _run(self) -> None:
         while not self._closing.wait(_ROUND_SECONDS):

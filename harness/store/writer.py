@@ -16,6 +16,7 @@ from .creation import creation_lock, prepare_sqlite
 from .location import Location
 from .model import RUNNING, Run
 from .outbox import OutboxEntry, abandoned
+from .requests import Request, clear_unrecorded
 
 _STEPS_A_BATCH = 330  # three metrics each, and MLflow takes 1,000 at a time
 _STEPS_AN_INSERT = 5000  # few enough that no reader waits long
@@ -46,7 +47,9 @@ class Writer:
             try:
                 run_id = entry.run_id or self._open(entry)
                 self._send_steps(run_id, entry)
-                if result:
+                if result and result.edited:  # it is no run of the settings that it is filed under
+                    self._retire(as_run(self._client.get_run(run_id)))
+                elif result:
                     self._close(run_id, entry, result)
             except Exception:
                 if not (entry.run_id and self._is_deleted(entry.run_id)):
@@ -61,6 +64,13 @@ class Writer:
             except Exception:
                 if not self._is_deleted(run.id):  # as when another sweep has replaced it
                     raise
+
+    def record(self, request: Request) -> None:
+        experiment = self.experiment(request.scenario)
+        with explained(self.location, "write to"), creation_lock(self.location):
+            for key, value in request.as_tags():
+                self._client.set_experiment_tag(experiment, key, value)
+            clear_unrecorded(self.location, request.scenario)
 
     def deliver_abandoned(self) -> Iterator[str]:
         """Deliver what earlier sweeps left in the outbox. Yield why for each that stays there."""

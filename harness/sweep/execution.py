@@ -1,16 +1,22 @@
 """A sweep, as a function from run specs to results."""
 
+import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ..core.inputs import changed_at
 from ..core.runs import RunResult, RunSpec
+from ..core.wording import counted, listed
 from ..store.location import Location
 from ..store.model import Run
 from ..store.reader import Reader
+from ..store.requests import requests_for
 from ..store.writer import Writer
+from .cautions import Cautions
 from .launching.dispatch import launch
+from .launching.job import Baseline
 from .launching.launcher import SweepTask
 from .launching.placement import is_cluster
 from .launching.preflight import check_targets
@@ -18,12 +24,14 @@ from .launching.provenance import sweep_provenance
 from .launching.supervisor import Listener
 from .launching.workers import call_in_subprocess
 from .planning.plan import Options
+from .pools import Pool, choose_pools
 
 
 @dataclass(frozen=True)
 class SweepResult:
     runs: list[Run]  # what the store now holds for the specs, whichever sweep made it
     made: list[RunResult]  # of the runs that the store lacked, in the specs' order
+    earlier: dict[tuple[str, str], Sequence[Run]]  # by pool: those of the code before an edit
 
 
 def sweep(
@@ -31,44 +39,85 @@ def sweep(
 ) -> SweepResult:
     """Make those of `specs` that have not ended in the store at `location`.
 
+    A stored run stands in for a spec only while the files that it read are unchanged. If they are
+    not, the runs are filed under another fingerprint than the specs have.
+
     Raises:
         UsageError: before any run, if the scenario's code or the store cannot be used.
     """
-    writer, warnings = _check_and_open(specs, location)
-    if location.file and options.hydra_launcher and is_cluster(options.hydra_launcher):
-        warnings.append(
-            f"the store {location} is SQLite, which jobs on several machines cannot share safely. "
-            "Set MLFLOW_TRACKING_URI to an MLflow server."
-        )
-    stored = Reader(location).runs()
-    ended = set() if options.force else {run.key for run in stored if run.is_counted}
+    writer, imports_ahead = _check_and_open(specs, location)
+    warnings = [*writer.deliver_abandoned(), *_unsafe_store(options, location)]
+    reader, since = Reader(location), _file_system_time(location)
+    stored = reader.runs()
+    chosen = choose_pools(specs, reader, stored)
+    specs = [replace(spec, settings=chosen[spec.pool].settings) for spec in specs]
+    pools = {(scenario, pool.settings): pool for (scenario, _), pool in chosen.items()}
+    wanted = {spec.key for spec in specs}
+    ended = {r.key: r for r in stored if r.is_counted and r.key in wanted and not options.force}
     missing = [spec for spec in specs if spec.key not in ended]
-    if listener:
-        for warning in warnings:
-            listener.warn(warning)
-        listener.starting(len(missing), len(specs) - len(missing), location)
+
+    now = int(time.time() * 1000)
+    for request in requests_for(specs, reader.requests(), now if options.force else 0):
+        writer.record(request)
     # Going back to earlier settings makes them the latest, though no run may be left to make.
-    requested, pools = str(int(time.time() * 1000)), {run.key[:2]: run for run in stored}
-    for pool in {spec.key[:2] for spec in specs} & pools.keys():
-        writer.mark_requested(pools[pool], requested)
+    for member in {run.pool: run for run in stored if run.pool in pools}.values():
+        writer.mark_requested(member, str(now))
+    if listener:
+        listener = Cautions(listener, stored)
+        for warning in [*warnings, *_unchecked(ended.values())]:
+            listener.warn(warning)
+        for note in dict.fromkeys(_edits(pools.values())):
+            listener.note(note)
+        listener.starting(len(missing), len(ended), location)
 
     made = []
     if missing:
-        provenance = {**sweep_provenance(missing[0].import_roots[0]), "requested": requested}
-        task = SweepTask(missing, provenance, options.time_limit, location, listener)
+        provenance = {**sweep_provenance(missing[0].import_roots[0]), "requested": str(now)}
+        tags = {key: provenance | pool.tags for key, pool in pools.items()}
+        states = {key: Baseline(since, pool.sources, pool.files) for key, pool in pools.items()}
+        task = SweepTask(missing, tags, states, options.limits, imports_ahead, location, listener)
         made = launch(task, options)
-    wanted = {spec.key for spec in specs}
-    return SweepResult([run for run in Reader(location).runs() if run.key in wanted], made)
+    earlier = {key: pool.earlier for key, pool in pools.items() if pool.earlier}
+    return SweepResult([run for run in reader.runs() if run.key in wanted], made, earlier)
 
 
-def _check_and_open(specs: Sequence[RunSpec], location: Location) -> tuple[Writer, list[str]]:
-    """Check the scenario's code while the store is opened, and upload what was left waiting."""
+def _check_and_open(specs: Sequence[RunSpec], location: Location) -> tuple[Writer, bool]:
+    """Check the scenario's code while the store is opened. Say if runs may share its import."""
     distinct = list({(spec.scenario, spec.settings, spec.variant): spec for spec in specs}.values())
     background = ThreadPoolExecutor(1)
     checked = background.submit(call_in_subprocess, check_targets, distinct)
     background.shutdown(wait=False)
     writer = Writer(location, go_ahead=checked.result)
-    checked.result()
+    imports_ahead = checked.result()
     for spec in distinct:
         writer.experiment(spec.scenario)
-    return writer, list(writer.deliver_abandoned())
+    return writer, imports_ahead
+
+
+def _file_system_time(location: Location) -> int:
+    """A file server's clock may be off from this machine's."""
+    with tempfile.NamedTemporaryFile(dir=location.outbox) as file:
+        return changed_at(file.name)
+
+
+def _unsafe_store(options: Options, location: Location) -> Iterator[str]:
+    if location.file and options.hydra_launcher and is_cluster(options.hydra_launcher):
+        yield (
+            f"the store {location} is SQLite, which jobs on several machines cannot share safely. "
+            "Set MLFLOW_TRACKING_URI to an MLflow server."
+        )
+
+
+def _unchecked(reused: Iterable[Run]) -> Iterator[str]:
+    if count := sum("inputs" not in run.tags for run in reused):
+        yield (
+            f"the release that made {counted(count, 'stored run')} did not record which files "
+            "they read. If any but their Python sources has changed since, use force=true."
+        )
+
+
+def _edits(pools: Iterable[Pool]) -> Iterator[str]:
+    for pool in pools:
+        if pool.earlier and pool.is_new:
+            scenario, changes = pool.earlier[0].scenario, listed(pool.changes)
+            yield f"Changed since the last sweep of {scenario}: {changes}. Its runs start anew."

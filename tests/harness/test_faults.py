@@ -5,15 +5,15 @@ import shutil
 import signal
 import sqlite3
 import subprocess
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import psutil
 import pytest
 
 from harness.store.location import Location
-from harness.store.outbox import count_waiting
-from tests.support import HARNESS, losses, mlflow_runs, running, stored, wait_until
+from harness.store.outbox import waiting
+from tests.support import HARNESS, assert_all_end, losses, mlflow_runs, running, stored, wait_until
 
 SWEEP = ["scenario=toy", "scenario.task._target_=toy.Troubled", "variant=safe", "seed=0..3"]
 
@@ -26,16 +26,7 @@ def assert_complete(count=4):
     runs = mlflow_runs()
     assert [run.info.status for run in runs] == ["FINISHED"] * count
     assert not any(run.info.status == "RUNNING" for run in mlflow_runs(view=2))
-    assert count_waiting(Location.current().outbox) == 0
-
-
-def assert_all_end(processes):
-    def is_gone(process):
-        with suppress(psutil.NoSuchProcess):
-            return process.status() == psutil.STATUS_ZOMBIE
-        return True
-
-    wait_until(lambda: all(map(is_gone, processes)), seconds=20)
+    assert waiting(Location.current().outbox) == []
 
 
 @pytest.mark.parametrize(
@@ -59,17 +50,13 @@ def test_one_run_is_an_error_and_repeating_retries_it(project, cli, trouble, rea
     assert_complete()
 
 
-def test_a_worker_lasts_for_many_runs(project, cli):
-    cli.ok(*SWEEP, "workers=1")
-    assert len(set(Path("pids").read_text().split())) == 1
-
-
 def test_a_forced_repeat_that_breaks_loses_no_result(project, cli):
     cli.ok(*SWEEP)
     Path("trouble").write_text("raise")
     assert cli(*SWEEP, "force=true").status == 1
     assert outcomes() == ["healthy"] * 4
     assert_complete()
+    assert "lacks a result for 1 of the 4 runs" in cli.gate()
 
 
 @pytest.mark.parametrize(
@@ -90,8 +77,10 @@ def test_a_stopped_sweep_leaves_no_process_and_can_be_finished(project, cli, sto
     if stop != signal.SIGKILL:
         assert (sweep.returncode, outcomes()) == (130, ["healthy", "interrupted"])
         assert "Traceback" not in said
+    assert "lacks a result for 3 of the 4 runs" in cli.gate()
     Path("trouble").unlink()
     assert "3 runs to make" in cli.ok(*SWEEP).err
+    assert not cli.gate()
     assert_complete()
     resumed = losses()
     cli.ok(*SWEEP, "force=true")

@@ -97,6 +97,48 @@ def test_the_fingerprint_covers_config_source_and_device(folder):
     assert fingerprint(config_dir=Path("conf")) == plain
 
 
+@pytest.mark.parametrize(
+    ("one", "other", "is_same"),
+    [
+        ("data_seed: 0", "data_seed: '${seed}'", False),
+        ("weights: {a: 1, b: 2}", "weights: {b: 2, a: 1}", False),
+        ("layers: [{a: 1, b: 2}]", "layers: [{b: 2, a: 1}]", False),
+        ("a: {x: 1, y: 2}, b: {p: 1, q: 2}", "b: {p: 1, q: 2}, a: {x: 1, y: 2}", True),
+    ],
+)
+def test_the_fingerprint_sees_all_that_the_task_can(folder, one, other, is_same):
+    def with_arguments(arguments, text=TOY.read_text()):  # noqa: B008
+        TOY.write_text(text.replace("toy.Toy", f"toy.Toy, {arguments}"))
+        return fingerprint()
+
+    assert (with_arguments(one) == with_arguments(other)) == is_same
+
+
+def test_a_scripts_argument_that_takes_the_seed_changes_the_fingerprint(folder):
+    TOY.write_text("script: toy.py\nargs: [--seed, 0]")
+    fixed = fingerprint()
+    TOY.write_text("script: toy.py\nargs: [--seed, '${seed}']")
+    assert fingerprint() != fixed
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrase"),
+    [
+        ("params: {lr: 1}", "nothing uses params.lr"),
+        ("params: {seed: 1}\nargs: ['{seed}']", "params.seed needs another name"),
+        ("params: {lr: [1]}\nargs: ['{lr}']", "params.lr must be a number"),
+        ("params:\n  lr: 0,001\nargs: ['{lr}']", "params.lr holds 0,001"),
+        ("env: [A]", "env must be names with their text"),
+        ("env: {A=B: 1}", "cannot be set as a variable"),
+        ("command: [python, toy.py]", "not both"),
+        ("variants: {a: {script: null, command: [sh, x]}}", "command must be [python"),
+    ],
+)
+def test_a_bad_script_scenario(folder, cli, keys, phrase):
+    TOY.write_text(f"script: toy.py\n{keys}")
+    cli("scenario=toy").refused("toy.yaml", phrase)
+
+
 def test_the_fingerprint_follows_imports_without_running_them(folder):
     Path("helpers").mkdir()
     Path("helpers/__init__.py").write_text("raise SystemExit")
@@ -219,7 +261,7 @@ def test_only_the_chosen_file_and_its_bases_are_read(folder, monkeypatch):
     Path("scenario/other.yaml").write_text("steps: 1")
     read = set()
     monkeypatch.setattr(
-        "harness.sweep.planning.composing.read_scenario",
+        "harness.sweep.planning.yaml_files.read_scenario",
         lambda file: read.add(file.stem) or read_scenario(file),
     )
     config = specs("scenario=longest")[0].effective
@@ -273,12 +315,15 @@ def test_digits_stay_text_for_an_argument_that_may_take_text(folder):
     ["scenario.optimizer.lr=1,2", "+scenario.task.width=3", "scenario.scheduler.gamma=0.5"],
 )
 @pytest.mark.parametrize("text", ["script: toy.py", "variants: {a: {script: toy.py}}"])
-def test_a_task_key_on_a_script_points_to_args(folder, text, word):
+def test_a_task_key_on_a_script_points_to_params(folder, text, word):
     Path("scenario/mine.yaml").write_text(text)
     with pytest.raises(UsageError, match="no effect on a script") as refusal:
         specs("scenario=mine", word)
-    (advice,) = re.findall("'(scenario.*)'", str(refusal.value))
-    assert [spec.effective.args[1] for spec in specs("scenario=mine", advice)] == ["0.1", "0.2"]
+    *keys, sweep = re.search(
+        "(params: .*) and (args: .*), and sweep (.*).", str(refusal.value)
+    ).groups()
+    Path("scenario/mine.yaml").write_text("\n".join([text, *keys]))
+    assert [spec.effective.params["lr"] for spec in specs("scenario=mine", sweep)] == [0.1, 0.2]
 
 
 def test_a_key_in_a_section_that_the_file_lacks(folder):

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import math
+import re
 
 import numpy as np
 import pytest
@@ -83,7 +84,7 @@ def test_users_text_stays_text(capsys):
     runs = [fake_run(name) for name in names]
     rows = list(csv.DictReader(io.StringIO(as_csv(summaries(grouped(runs))))))
     assert [row["variant"] for row in rows] == ["'" + names[0], names[1]]
-    print_report(runs)
+    print_report(grouped(runs))
     assert names[1] in capsys.readouterr().out
 
 
@@ -101,7 +102,7 @@ def test_a_swept_setting_is_read_with_the_others_fixed():
     ]
     groups = grouped(runs)
     assert [group.settings for group in groups[0].along("scenario.lr", groups)] == ["13", "23"]
-    assert groups[0].label == "lr=1 width=3 [13]"
+    assert re.fullmatch(r"lr=1 width=3, 19\d\d-\d\d-\d\d \d\d:\d\d \[13\]", groups[0].label)
 
 
 def test_kaplan_meier_censors_the_finite_runs():
@@ -166,8 +167,8 @@ def test_a_swept_setting_shows_though_a_variant_replaces_it():
         return fake_run(variant, params=params, tags={"settings": settings})
 
     runs = [run("naive", "0.1", "a"), run("naive", "0.2", "b"), run("safe", "0.5", "c")]
-    assert [group.label for group in grouped(runs)][:2] == [
-        "optimizer.lr=0.1 [a]",
-        "optimizer.lr=0.2 [b]",
+    assert [group.label.partition(",")[0] for group in grouped(runs)][:2] == [
+        "optimizer.lr=0.1",
+        "optimizer.lr=0.2",
     ]
     assert [group.differences for group in grouped(runs[1:])] == [{}, {}]

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from harness.store.location import Location
-from harness.store.outbox import count_waiting
+from harness.store.outbox import waiting
 from harness.sweep.launching.placement import device_for
 from harness.sweep.planning.catalog import Catalog
 from harness.sweep.planning.composing import hydra_session
@@ -69,6 +69,10 @@ def test_a_server_on_postgres_with_artifacts_and_submitit(project, cli, monkeypa
         failure = stored()[0]
         assert cli.diagnose("replay", failure.id)["origin"]["op"] == "sqrt"
         assert "0 runs to make" in cli.ok(*SWEEP).err
+        cli.ok(*SWEEP, "force=true")
+        assert f"run {failure.id[:12]}: " in cli.ok("prune").out
+        assert not any(file.is_file() for file in tmp_path.rglob(f"{failure.id}/**/*"))
+        assert not cli.gate("--variant", "safe")
         assert PASSWORD not in done.out + done.err + repr([(r.tags, r.params) for r in stored()])
 
         monkeypatch.setenv("MLFLOW_TRACKING_URI", backend)
@@ -99,7 +103,7 @@ def test_results_wait_on_disk_while_the_server_is_down(project, cli, monkeypatch
         done = cli(*sweep, "workers=1")
         saboteur.join()
     done.refused("wait in", "Repeat the command")
-    assert count_waiting(Location.current().outbox) >= 3
+    assert len(waiting(Location.current().outbox)) >= 3
     with mlflow_server(*serve):
         assert "0 runs to make" in cli.ok(*sweep).err
         assert [(run.outcome, run.steps) for run in stored()] == [("healthy", 30)] * 4

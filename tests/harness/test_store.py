@@ -13,7 +13,7 @@ from harness.core.journal import Journal, Step
 from harness.core.runs import RunResult
 from harness.store.client import explained
 from harness.store.location import Location, redact
-from harness.store.outbox import OutboxEntry, abandoned
+from harness.store.outbox import OutboxEntry, Owner, abandoned
 from harness.store.reader import Reader
 from harness.store.writer import Writer
 from tests.support import mlflow_client, mlflow_runs, planned, stored
@@ -21,14 +21,19 @@ from tests.support import mlflow_client, mlflow_runs, planned, stored
 FORMAT_1 = Path(__file__).with_name("format_1.tar.gz")
 
 
+@pytest.fixture
+def owner(project):
+    return Owner(Location.current().outbox)
+
+
 def contents(folder):
     files = (file for file in folder.rglob("*") if file.is_file())
     return {file: hashlib.sha256(file.read_bytes()).digest() for file in files}
 
 
-def entry_with(steps, outcome=None):
+def entry_with(owner, steps, outcome=None):
     (spec,) = planned("scenario=toy", "seed=0", "variant=safe")
-    entry = OutboxEntry.create(Location.current().outbox, spec, {})
+    entry = OutboxEntry.create(owner, spec, {})
     with Journal(entry.folder) as journal:
         for step, loss in enumerate(steps):
             journal.write(Step(step, loss, 1.0))
@@ -76,16 +81,16 @@ def test_other_programs_runs_are_ignored_and_a_newer_format_is_refused(project, 
     (run,) = stored()
     assert client.get_run(foreign.info.run_id).info.status == "RUNNING"
     assert Reader(Location.current()).diagnosis(run).failed
-    client.set_tag(run.id, "format_version", "2")
-    cli("report").refused("format 2", "Upgrade")
+    client.set_tag(run.id, "format_version", "3")
+    cli("report").refused("format 3", "Upgrade")
 
 
-def test_a_delivery_that_was_cut_short_resumes_without_doubles(project):
-    writer, entry = Writer(Location.current()), entry_with([1.0, float("inf"), float("nan")])
+def test_a_delivery_that_was_cut_short_resumes_without_doubles(owner):
+    writer, entry = Writer(Location.current()), entry_with(owner, [1.0, float("inf"), float("nan")])
     assert not writer.deliver(entry)
     assert repr(Reader(writer.location).curves(*stored()).loss.tolist()) == "[1.0, inf, nan]"
     assert list(abandoned(writer.location.outbox)) == []
-    entry.release()  # as when its sweep is killed
+    owner.release()  # as when its sweep is killed
 
     (recovered,) = abandoned(writer.location.outbox)
     assert writer.deliver(recovered)
@@ -94,9 +99,9 @@ def test_a_delivery_that_was_cut_short_resumes_without_doubles(project):
     assert len(mlflow_client().get_metric_history(run.info.run_id, "loss")) == 3
 
 
-def test_a_run_that_was_overtaken_is_dropped_quietly(project):
+def test_a_run_that_was_overtaken_is_dropped_quietly(owner):
     writer = Writer(Location.current())
-    slow, quick = entry_with([1.0]), entry_with([2.0], "healthy")
+    slow, quick = entry_with(owner, [1.0]), entry_with(owner, [2.0], "healthy")
     writer.deliver(slow)
     writer.deliver(quick)
     slow.end(RunResult("healthy"))

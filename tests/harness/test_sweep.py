@@ -66,7 +66,7 @@ def test_what_mlflow_holds(project, cli):
     assert failure.data.params["scenario.task.root._target_"] == "toy.root"
     origin = [tags[f"origin.{key}"] for key in ("phase", "op", "site", "module")]
     assert origin == ["backward", "sqrt", "toy.py:15", "Toy"]
-    assert (tags["format_version"], tags["threads"], tags["git.dirty"]) == ("1", "1", "false")
+    assert (tags["format_version"], tags["threads"], tags["git.dirty"]) == ("2", "1", "false")
     assert tags["symptom"] == "the gradient of layer.weight is not finite"
     assert (metrics["failed"], healthy.data.metrics["failed"]) == (1, 0)
     assert "score" not in metrics
@@ -116,9 +116,12 @@ def test_draws_at_import_do_not_depend_on_a_workers_first_run(project, cli):
 
 def test_code_that_sets_its_own_seed_is_called_out(project, cli):
     sweep = "scenario=toy", "seed=0..2", "variant=safe"
-    assert "the losses repeat" not in cli.ok(*sweep).out
-    said = cli.ok(*sweep, "scenario.task._target_=toy.SelfSeeding").out
-    assert "In 2 runs of safe, the losses repeat" in said
+    done = cli.ok(*sweep)
+    assert "the losses" not in done.out + done.err
+    done = cli.ok(*sweep, "scenario.task._target_=toy.SelfSeeding", "workers=1")
+    assert "In 2 runs of safe, the losses repeat" in done.out
+    assert done.err.index("seed 1 gave exactly the losses of seed 0") < done.err.index("[3/3]")
+    assert done.err.count("gave exactly") == 1
 
 
 def test_repeating_skips_what_has_ended(project, cli):

@@ -1,20 +1,14 @@
-import os
 import sys
 from collections import namedtuple
 from contextlib import closing
 from dataclasses import dataclass
 
-import psutil
 import pytest
 import torch
 
 from harness.runners.task import snapshots
 from harness.runners.task.batches import to_device
 from harness.runners.task.trainer import Trainer
-from harness.store.outbox import OutboxEntry
-from harness.sweep.launching.devices import Slot
-from harness.sweep.launching.job import perform
-from harness.sweep.launching.workers import Worker
 from tests.support import planned
 
 Pair = namedtuple("Pair", "x y")
@@ -99,21 +93,3 @@ def test_batches_of_any_structure_move_to_the_device():
     moved = to_device({"a": [Pair(x, 1), Record(x, "text")]}, torch.device("meta"))
     pair, record = moved["a"]
     assert (pair.x.is_meta, pair.y, record.x.is_meta, record.label) == (True, 1, True, "text")
-
-
-def test_a_workers_memory_does_not_grow_with_its_runs(folder):
-    # Each run holds 12 MB of weights, and five times that with gradients, moments and activations.
-    words = "+scenario.task.width=1000000", "+scenario.task.blank=0.06", "scenario.steps=1"
-    worker, sizes, outcomes = Worker(Slot()), [], set()
-    try:
-        for spec in planned("scenario=toy", "seed=0..11", "variant=naive", *words):
-            entry = OutboxEntry.create(folder / "outbox", spec, {})
-            worker.submit(perform, spec, entry.folder).result()
-            outcomes.add(entry.result().outcome)
-            sizes.append(
-                psutil.Process(worker.submit(os.getpid).result()).memory_info().rss / 2**20
-            )
-    finally:
-        worker.kill()
-    assert outcomes == {"healthy", "nonfinite"}
-    assert min(sizes[-3:]) < max(sizes[:5]) + 24

@@ -8,16 +8,25 @@ from pathlib import Path
 from ...core import artifacts
 from ...core.files import find_script
 from ...core.runs import RunResult, RunSpec, judge_finite
+from ...core.scenario import filled
+from ..files.tracking import Tracking
 from .process import run_watched
-from .protocol import Answer, Request
+from .protocol import Request
 
 
-def run_script(spec: RunSpec, folder: Path) -> RunResult:
+def run_script(spec: RunSpec, folder: Path, run_dir: Path, tracking: Tracking) -> RunResult:
     files = folder / artifacts.FOLDER
-    answer = run_spec(spec, journal=folder, artifacts=files, evidence=files)
+    request = replace(
+        request_for(spec, run_dir),
+        journal=str(folder),
+        artifacts=str(files),
+        evidence=str(files),
+        tracking=tracking,
+    )
+    answer = run_watched(request, environment_for(spec, run_dir))
     diagnosis = answer.diagnosis
     result = RunResult("error", skipped_steps=answer.skipped_steps, provenance=answer.provenance)
-    script = spec.effective.script
+    script = os.path.basename(request.script)
     if diagnosis is None:
         print(answer.traceback, end="", file=sys.stderr)
         return replace(result, reason=f"{script} crashed: {answer.crash}")
@@ -30,22 +39,28 @@ def run_script(spec: RunSpec, folder: Path) -> RunResult:
     return replace(result, outcome=outcome, score=answer.score, diagnosis=warned)
 
 
-def run_spec(
-    spec: RunSpec,
-    journal: Path | None = None,
-    artifacts: Path | None = None,
-    evidence: Path | None = None,
-) -> Answer:
+def request_for(spec: RunSpec, run_dir: Path) -> Request:
     config = spec.effective
-    assert config.script
-    request = Request(
-        str(find_script(config.script, spec.import_roots)),
-        tuple(str(arg).replace("{seed}", str(spec.seed)) for arg in config.args),
+    program = config.program
+    assert program
+    return Request(
+        program.script
+        if program.is_module
+        else str(find_script(program.script, spec.import_roots)),
+        tuple(filled(str(arg), _placeholders(spec, run_dir)) for arg in program.args),
         spec.seed,
-        journal=str(journal) if journal else None,
-        artifacts=str(artifacts) if artifacts else None,
-        evidence=str(evidence) if evidence else None,
+        program.is_module,
+        overrides_seed=config.override_seed,
     )
+
+
+def environment_for(spec: RunSpec, run_dir: Path) -> dict[str, str]:
+    config = spec.effective
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(config.threads))
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.device == "cpu" else {}
-    return run_watched(request, {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1"})
+    own = {name: filled(value, _placeholders(spec, run_dir)) for name, value in config.env.items()}
+    return {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1", **own}
+
+
+def _placeholders(spec: RunSpec, run_dir: Path) -> dict[str, object]:
+    return {**spec.effective.params, "seed": spec.seed, "run_dir": run_dir}

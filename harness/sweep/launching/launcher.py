@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from pathlib import Path
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from ...core.runs import RunResult, RunSpec
+from ...core.runs import Limits, RunResult, RunSpec
 from ...store.location import Location
 from ...store.uploader import Uploader
 from ...store.writer import Writer
 from . import devices
 from .devices import Slot
+from .job import Baseline, Job
 from .preflight import count_gpus
 from .supervisor import Listener, Supervisor
 from .workers import call_in_subprocess
@@ -23,8 +25,10 @@ class SweepTask:
     """Hydra's task function. Job number n is run n of `specs`."""
 
     specs: Sequence[RunSpec]
-    provenance: dict[str, str]
-    time_limit: float | None
+    tags: dict[tuple[str, str], dict[str, str]]  # by pool
+    baselines: dict[tuple[str, str], Baseline]
+    limits: Limits
+    imports_ahead: bool
     location: Location | None  # None has each job read MLFLOW_TRACKING_URI for itself
     listener: Listener | None = field(default=None, repr=False)
 
@@ -35,10 +39,13 @@ class SweepTask:
 
     def run(self, specs: Sequence[RunSpec], slots: Sequence[Slot]) -> list[RunResult]:
         location = self.location or Location.current()
+
+        def job_for(spec: RunSpec, folder: Path) -> Job:
+            baseline = self.baselines[spec.pool]
+            return Job(spec, folder, location.workspace, baseline, self.limits, self.imports_ahead)
+
         with Uploader(Writer(location)) as uploader:
-            supervisor = Supervisor(
-                location.outbox, uploader, self.provenance, self.time_limit, self.listener
-            )
+            supervisor = Supervisor(uploader, lambda s: self.tags[s.pool], job_for, self.listener)
             return supervisor.run(specs, slots)
 
 

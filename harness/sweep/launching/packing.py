@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 from array import array
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -15,7 +16,7 @@ from ...core.runs import RunResult, RunSpec, Sources
 from ...core.scenario import targets
 
 
-def pack_inputs(spec: RunSpec, folder: Path) -> None:
+def pack_spec(spec: RunSpec, folder: Path) -> None:
     files = folder / artifacts.FOLDER
     records.save(spec, files / artifacts.SPEC)
     config = {"variant": spec.variant, "seed": spec.seed, "device": spec.device}
@@ -23,11 +24,15 @@ def pack_inputs(spec: RunSpec, folder: Path) -> None:
     del scenario["variants"]
     text = yaml.safe_dump({**config, "scenario": scenario}, sort_keys=False, allow_unicode=True)
     (files / artifacts.CONFIG).write_text(text, encoding="utf-8")
-    records.save(Sources(_sources(spec)), files / artifacts.SOURCES)
+
+
+def pack_sources(spec: RunSpec, folder: Path) -> None:
+    """This imports the scenario's code."""
+    records.save(Sources(_sources(spec)), folder / artifacts.FOLDER / artifacts.SOURCES)
 
 
 def pack_outputs(result: RunResult, folder: Path) -> RunResult:
-    """Return the result, with the digest of its losses."""
+    """Return the result, with what its curves add."""
     import pyarrow as pa
     from pyarrow import parquet
 
@@ -40,7 +45,10 @@ def pack_outputs(result: RunResult, folder: Path) -> RunResult:
     schema = pa.schema({name: pa.float64() for name in columns})
     parquet.write_table(pa.table(columns, schema), files / artifacts.CURVES, use_dictionary=False)
     digest = hashlib.sha256(array("d", columns["loss"])).hexdigest()[:12]
-    return replace(result, loss_digest=digest)
+    loss, grad_norm = (max(filter(math.isfinite, c), default=None) for c in columns.values())
+    return replace(
+        result, loss_digest=digest, steps=len(rows), peak_loss=loss, peak_grad_norm=grad_norm
+    )
 
 
 def _sources(spec: RunSpec) -> dict[str, str]:

@@ -1,17 +1,20 @@
 """The checks that need torch or the scenario's own code. They run in a worker."""
 
 import inspect
-import os
 import re
 import traceback
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from ...core.errors import UsageError, describe, unknown
+from ...core.files import make_importable
 from ...core.runs import RunSpec
 from ..planning import numerals
-from .job import make_importable, output_to
+from .forking import what_forks_would_share
+from .output import silenced
 
 
 def count_gpus() -> int:
@@ -20,21 +23,33 @@ def count_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def check_targets(specs: Sequence[RunSpec]) -> None:
-    """Import every `_target_`, and match it with its arguments. Nothing is built."""
+def check_targets(specs: Sequence[RunSpec]) -> bool:
+    """Import every `_target_`, and match it with its arguments. Nothing is built.
+
+    Returns whether runs may fork from a process that has made these imports.
+    """
+    before, threads = what_forks_would_share(), psutil.Process().num_threads()
     for spec in specs:
         make_importable(spec.import_roots)
         try:
-            with output_to(Path(os.devnull)):
+            with silenced():
                 _check(spec)
         except UsageError as error:
             raise UsageError(f"{spec.file}: {error}") from None
+    # A fork hangs if it uses an OpenMP pool that its parent has started.
+    uses_pool = any(spec.effective.threads > 1 for spec in specs)
+    may_hang = uses_pool and psutil.Process().num_threads() > threads
+    return what_forks_would_share() == before and not may_hang
 
 
 def _check(spec: RunSpec) -> None:
+    from ...runners.task.building import import_task
     from ...runners.task.protocol import check_task
 
     config = spec.effective
+    if config.task:
+        with suppress(Exception, SystemExit):  # `_imported` will say why
+            import_task(config, spec.device)
     for section, positional in [("task", 0), ("optimizer", 1), ("scheduler", 1)]:
         for key, node in _nodes(getattr(config, section), section):
             target = _imported(node["_target_"], key)

@@ -8,6 +8,7 @@ _MODULES = [
     "pandas",  # which pyarrow would
     "pyarrow.parquet",
     "harness.sweep.launching.preflight",
+    "harness.runners.script.run",
     "harness.runners.task.run",
 ]
 

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from ...core.errors import UsageError
 from ...core.processes import describe_exit
 from .devices import Slot
+from .forking import adopt_orphans, exiting, kill_descendants
 
 T = TypeVar("T")
 
@@ -49,6 +50,9 @@ class Worker:
         """End the process and all that it started. Return how it ended."""
         assert self._process.pid
         with suppress(ProcessLookupError, PermissionError):
+            if self._process.is_alive():
+                os.kill(self._process.pid, signal.SIGSTOP)  # or it would report their deaths
+                kill_descendants(self._process.pid)
             os.killpg(self._process.pid, signal.SIGKILL)
         self._pool.shutdown(cancel_futures=True)
         return describe_exit(self._process.exitcode)
@@ -68,6 +72,7 @@ def call_in_subprocess(function: Callable[..., T], *args: Any) -> T:
 def _initialize_worker(slot: Slot, environment: dict[str, str]) -> None:
     os.setpgid(0, 0)  # a group of its own: Ctrl-C goes to the sweep alone, which kills the group
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    adopt_orphans()
     os.environ.update(environment)
     if slot.gpu is not None:
         os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu
@@ -79,4 +84,6 @@ def _die_with_parent() -> None:
     parent = multiprocessing.parent_process()
     assert parent
     parent.join()
+    exiting.acquire()
+    kill_descendants(os.getpid())
     os.killpg(0, signal.SIGKILL)

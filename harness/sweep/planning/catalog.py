@@ -1,6 +1,7 @@
 """Finding scenario files."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -28,8 +29,12 @@ class Catalog:
                     f"there is no folder {config_dir / 'scenario'}. "
                     "--config-dir DIR reads scenarios from DIR/scenario/NAME.yaml."
                 )
+        return Catalog.of(roots)
+
+    @staticmethod
+    def of(roots: Sequence[str | Path]) -> "Catalog":
         found: dict[str, list[Path]] = {}
-        for folder in dict.fromkeys([BUILT_IN, *(root / "scenario" for root in roots)]):
+        for folder in dict.fromkeys([BUILT_IN, *(Path(root, "scenario") for root in roots)]):
             for file in sorted(folder.iterdir()) if folder.is_dir() else []:
                 if file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith("."):
                     found.setdefault(file.stem, []).append(file)

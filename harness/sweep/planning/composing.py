@@ -16,8 +16,8 @@ from omegaconf.errors import OmegaConfBaseException
 from ...core.errors import UsageError, unknown
 from ...core.scenario import Config, Scenario, apply_variant
 from . import schema
-from .catalog import BUILT_IN, NAME, Catalog
-from .yaml_files import read_scenario
+from .catalog import BUILT_IN, Catalog
+from .yaml_files import read_with_bases
 
 _EXTRAS = {"slurm": "slurm", "submitit": "slurm", "ray": "ray"}
 _ONLY_VARIANT = "default"
@@ -59,20 +59,16 @@ def resolve(config: DictConfig, file: Path, seed: int) -> Config:
     for variant in scenario["variants"]:
         for problem in schema.scenario_problems(apply_variant(scenario, variant)):
             raise UsageError(f"{file}: {problem}.")
+    for problem in schema.unused_params(scenario, str(OmegaConf.to_container(config.scenario))):
+        raise UsageError(f"{file}: {problem}.")
     return dict(scenario)
 
 
 def _register(chosen: Path, catalog: Catalog) -> None:
     """Give Hydra a user's file and those that it extends. No other is read, so none can hinder."""
-    files = [chosen]
-    for file in files:
-        if file.parent == BUILT_IN:
-            continue
-        config = read_scenario(file)
-        ConfigStore.instance().store(group="scenario", name=file.stem, node=config)
-        for word in NAME.findall(str(config.get("defaults", ""))):
-            bases = catalog.files.get(word.removesuffix(".yaml"), [])
-            files += [base for base in bases[:1] if base not in files]
+    for file, config in read_with_bases(chosen, catalog).items():
+        if file.parent != BUILT_IN:
+            ConfigStore.instance().store(group="scenario", name=file.stem, node=config)
 
 
 def _typed(changes: Config) -> Config:
@@ -114,7 +110,7 @@ def _in_absent_section(key: str, file: Path) -> str | None:
     scenario, section = plain["scenario"], parts[1]
     if scenario.get(section, {}) is not None:
         return None
-    if section in schema.TASK_ONLY and "script" in _set_keys(scenario):
+    if section in schema.TASK_ONLY and {"script", "command"} & _set_keys(scenario):
         return f"{schema.not_for_scripts(key)}."
     return f"{key}: {file} has no {section}. Add one to the file first."
 

@@ -1,27 +1,51 @@
-"""The fingerprint of a scenario's settings: its config, its source and the device type."""
+"""The fingerprint of what is known before any run: config, source and device type."""
 
-import hashlib
 import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...core.files import find_script
-from ...core.scenario import Config, targets
+from ...core.inputs import Input, digest_of, name_of, source_digest
+from ...core.scenario import Config, apply_variant, targets
 from .schema import DEFAULTS
-from .sources import file_digests
+from .sources import source_files
 
 _COSMETIC = ("description", "probe")
+_BUILT = ("task", "optimizer", "scheduler")
 
 
-def fingerprint(config: Config, source: str, device: str) -> str:
-    content = json.dumps([_canonical(_computational(config)), source, device])
-    return hashlib.sha256(content.encode()).hexdigest()[:12]
+def fingerprint(configs: Sequence[Config], source: str, device: str) -> str:
+    """`configs` is the scenario at seed 0, and again at seed 1 if that differs."""
+    first, *reseeded = (_canonical(_computational(config)) for config in configs)
+    orders = [*_key_orders(configs[0])]
+    return digest_of(json.dumps([first, source, device, *reseeded, *orders]))
 
 
-def source_digest(config: Config, roots: tuple[str, ...]) -> str:
-    sections = [config, *config["variants"].values()]
-    scripts = {find_script(part["script"], roots) for part in sections if part.get("script")}
-    digests = file_digests(set(targets(_computational(config))), scripts, roots)
-    return hashlib.sha256("".join(sorted(digests)).encode()).hexdigest()[:12]
+def sources_of(config: Config, roots: tuple[str, ...]) -> tuple[Input, ...]:
+    programs = {apply_variant(config, variant).program for variant in config["variants"]}
+    names, scripts = set(targets(_computational(config))), set[Path]()
+    for program in filter(None, programs):
+        if program.is_module:
+            names.add(f"{program.script}.__main__")
+        else:
+            scripts.add(find_script(program.script, roots))
+    if config.get("script"):  # even if every variant replaces it
+        scripts.add(find_script(config["script"], roots))
+    found = (
+        Input(name_of(str(file), roots[-1]), digest=source_digest(file.read_bytes()))
+        for file in source_files(names, scripts, roots)
+    )
+    return tuple(sorted(found))
+
+
+def digest_of_sources(sources: Iterable[Input]) -> str:
+    return digest_of("".join(sorted(source.digest for source in sources)))
+
+
+def digest_of_definition(files: Iterable[Config]) -> str:
+    """Of scenario files as they are written, less their comments and descriptions."""
+    return digest_of(repr([{k: v for k, v in f.items() if k not in _COSMETIC} for f in files]))
 
 
 def _computational(config: Config) -> Config:
@@ -35,3 +59,19 @@ def _canonical(node: Any) -> Any:
     if isinstance(node, float) and node.is_integer():
         return int(node)  # `weight=1` on the command line is the file's 1.0
     return [_canonical(item) for item in node] if isinstance(node, list) else node
+
+
+def _key_orders(config: Config) -> Iterator[list[str]]:
+    """Of the arguments that are dicts. Code can see their order, unlike that of keywords."""
+
+    def within(node: Any, is_keywords: bool = False) -> Iterator[list[str]]:
+        if isinstance(node, dict):
+            if len(node) > 1 and not (is_keywords or "_target_" in node):
+                yield [str(key) for key in node]
+            node = [node[key] for key in sorted(node, key=str)]
+        for item in node if isinstance(node, list) else []:
+            yield from within(item)
+
+    for part in [config, *(changes for _, changes in sorted(config["variants"].items()))]:
+        for section in _BUILT:
+            yield from within(part.get(section), is_keywords=True)

@@ -19,7 +19,7 @@ MAX_SETTINGS = 1_000
 MAX_SEED = 2**32 - 1
 
 _SEED_FORMS = "Write seed=3, seed=0..19, seed=1,5,9 or 'seed=range(20)'."
-_ONE_FOR_ALL = ("workers", "force", "time_limit", "hydra")
+_ONE_FOR_ALL = ("workers", "force", "time_limit", "max_snapshot_mb", "max_output_mb", "hydra")
 
 
 @dataclass(frozen=True)

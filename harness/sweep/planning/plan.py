@@ -2,19 +2,20 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from pathlib import Path
 
 from omegaconf import DictConfig
 
 from ...core.errors import UsageError, unknown
-from ...core.runs import NAIVE, SAFE, RunSpec
+from ...core.runs import NAIVE, SAFE, Limits, RunSpec
 from ...core.scenario import Config
 from . import overrides as grammar
 from .catalog import Catalog
 from .composing import compose, resolve
-from .fingerprint import fingerprint, source_digest
+from .fingerprint import digest_of_definition, digest_of_sources, fingerprint, sources_of
+from .yaml_files import read_with_bases
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Options:
 
     workers: int | None = None
     force: bool = False  # repeat runs that have already ended
-    time_limit: float | None = None
+    limits: Limits = field(default_factory=Limits)
     runs_per_gpu: int = 1
     # Hydra's whole configuration, if it names a launcher other than this machine's pool.
     # Such a launcher works only within `hydra_session`.
@@ -45,15 +46,17 @@ def plan(
     for combination in parsed.combinations:
         name = _scenario_name(combination)
         file = catalog.file_of(name)
+        definition = digest_of_definition(read_with_bases(file, catalog).values())
         config = compose(file, combination)
         seeds = parsed.seeds or grammar.parse_seeds(str(config.seed))
         scenario = resolve(config, file, seed=0)
         variants = _variants(parsed.variants, scenario)
         grammar.check_size(len(parsed.combinations) * len(seeds) * len(variants))
         device = choose_device(config)
-        source = source_digest(scenario, catalog.import_roots)
-        settings = fingerprint(scenario, source, device)
-        interpolates_seed = repr(resolve(config, file, seed=1)) != repr(scenario)
+        source = digest_of_sources(sources_of(scenario, catalog.import_roots))
+        reseeded = resolve(config, file, seed=1)
+        interpolates_seed = repr(reseeded) != repr(scenario)
+        settings = fingerprint([scenario, *[reseeded] * interpolates_seed], source, device)
         for seed in seeds:
             own = resolve(config, file, seed) if interpolates_seed else scenario
             for variant in variants:
@@ -68,6 +71,8 @@ def plan(
                     file=str(file),
                     import_roots=catalog.import_roots,
                     command=_command(catalog, combination, variant, seed, device),
+                    base=settings,
+                    definition=definition,
                 )
                 specs.setdefault(spec.key, spec)
     return Plan(list(specs.values()), _options(config))
@@ -83,7 +88,8 @@ def load_scenario(name: str, words: Sequence[str], catalog: Catalog) -> Config:
 
 
 def _options(config: DictConfig) -> Options:
-    options = Options(config.workers, config.force, config.time_limit)
+    limits = Limits(config.time_limit, config.max_snapshot_mb, config.max_output_mb)
+    options = Options(config.workers, config.force, limits)
     if not str(config.hydra.launcher._target_).endswith(".PoolLauncher"):
         return replace(options, hydra_launcher=config)
     count = config.hydra.launcher.runs_per_gpu

@@ -1,7 +1,6 @@
 """Finding a scenario's source files, without running any of them."""
 
 import ast
-import hashlib
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -14,22 +13,21 @@ from ...core.files import is_installed
 _OURS = ("harness.models", "harness.losses")
 
 
-def file_digests(names: set[str], scripts: set[Path], roots: tuple[str, ...]) -> list[str]:
-    """Hash the user's code that the targets and scripts import."""
+def source_files(names: set[str], scripts: set[Path], roots: tuple[str, ...]) -> set[Path]:
+    """The user's code that the targets and scripts import by name."""
     search = (*(str(script.parent) for script in scripts), *roots)
     # Installed libraries are not the scenario's source, unless a target lies in them.
     own_packages = {name.partition(".")[0] for name in names} - {"torch", "torchvision", "harness"}
     waiting = [(script, "") for script in scripts]
     waiting += [found for name in names for found in _files(name, search, own_packages)]
-    digests: dict[Path, str] = {}
+    files: set[Path] = set()
     while waiting:
         file, package = waiting.pop()
-        if file not in digests:
-            source = file.read_bytes().removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n")
-            digests[file] = hashlib.sha256(source).hexdigest()
-            for name in _imports(source, package):
+        if file not in files:
+            files.add(file)
+            for name in _imports(file.read_bytes(), package):
                 waiting += _files(name, search, own_packages)
-    return list(digests.values())
+    return files
 
 
 def _imports(source: bytes, package: str) -> Iterator[str]:

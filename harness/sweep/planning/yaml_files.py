@@ -13,11 +13,17 @@ from omegaconf._utils import get_yaml_loader
 from ...core.errors import UsageError, unknown
 from ...core.scenario import Config
 from . import numerals
+from .catalog import NAME, Catalog
 from .schema import COUNTS, DEFAULTS
 
 MAX_BYTES = 2**20
 MAX_REPEATED = 50_000  # keys and values that aliases may add to those written out
 
+_WORDS: dict[str, tuple[type, str]] = {
+    "args": (list, 'a list of words, as in [--seed, "{seed}"]'),
+    "command": (list, "a list of words, as in [python, -m, pkg.train]"),
+    "env": (dict, 'names with their text, as in {OUT: "{run_dir}"}'),
+}
 _HINTS = {
     "\t": " Indent with spaces, not tabs.",
     "\xa0": " Replace its no-break spaces, as text from a web page has, with plain ones.",
@@ -28,13 +34,24 @@ _HINTS = {
 def read_scenario(file: Path) -> Config:
     config, verbatim = _parse(_content(file), file)
     _check_keys(config, {*DEFAULTS, "defaults"}, file, "")
-    _keep_args_as_typed(config, verbatim, file)
+    _keep_words_as_typed(config, verbatim, file)
     _read_counts(config, verbatim)
     if "variants" in config:
         config["variants"] = _variants(config["variants"], verbatim.get("variants"), file)
     if config.get("description", "") is None:
         del config["description"]
     return dict(config)
+
+
+def read_with_bases(chosen: Path, catalog: Catalog) -> dict[Path, Config]:
+    """A scenario file, and those that it extends."""
+    files, configs = [chosen], {}
+    for file in files:
+        configs[file] = read_scenario(file)
+        for word in NAME.findall(str(configs[file].get("defaults", ""))):
+            bases = catalog.files.get(word.removesuffix(".yaml"), [])
+            files += [base for base in bases[:1] if base not in files]
+    return configs
 
 
 def _content(file: Path) -> bytes:
@@ -96,7 +113,7 @@ def _check_aliases(root: yaml.Node, file: Path) -> None:
 def _misread_numbers(node: yaml.Node, path: tuple[str, ...]) -> Iterator[tuple[yaml.Node, str]]:
     """Where YAML reads a number that the writer is unlikely to mean."""
     within_variant = path[2:] if path[:1] == ("variants",) else path
-    if within_variant in (("args",), ("description",)):  # these are text
+    if within_variant in (("args",), ("command",), ("env",), ("description",)):  # these are text
         return
     key = ".".join(path)
     if isinstance(node, yaml.MappingNode):
@@ -152,7 +169,7 @@ def _variants(parsed: Any, verbatim: Any, file: Path) -> Config:
             raise UsageError(f"{file}: variant {name} must hold scenario keys, or be {{}}.")
         variant = variants[str(name)] = changes or {}
         _check_keys(variant, DEFAULTS.keys() - {"variants", "probe"}, file, f"variant {name}: ")
-        _keep_args_as_typed(variant, typed, file)
+        _keep_words_as_typed(variant, typed, file)
         _read_counts(variant, typed)
     return variants
 
@@ -163,14 +180,15 @@ def _check_keys(config: Config, known: set[str], file: Path, where: str) -> None
             raise UsageError(f"{file}: {where}{unknown('key', str(key), known)}")
 
 
-def _keep_args_as_typed(config: Config, verbatim: Any, file: Path) -> None:
+def _keep_words_as_typed(config: Config, verbatim: Any, file: Path) -> None:
     """A script must get `1e-3`, `007` and `no`, not 0.001, 7 and False."""
-    if "args" not in config or "args" not in verbatim:
-        return
-    args = verbatim["args"] or []
-    if not isinstance(args, list) or not all(isinstance(arg, str) for arg in args):
-        raise UsageError(f'{file}: args must be a list of words, as in [--seed, "{{seed}}"].')
-    config["args"] = args
+    for key, (kind, form) in _WORDS.items():
+        if key in config and key in verbatim:
+            typed = kind() if config[key] is None else verbatim[key]
+            words = typed.values() if isinstance(typed, dict) else typed
+            if not isinstance(typed, kind) or not all(isinstance(word, str) for word in words):
+                raise UsageError(f"{file}: {key} must be {form}.")
+            config[key] = typed
 
 
 def _not_text(error: yaml.reader.ReaderError, content: bytes) -> str:

@@ -1,0 +1,53 @@
+"""Comparisons across fingerprints: before against after an edit, or any two that are named."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..core.errors import UsageError, unknown
+from .comparison import Comparison, compare_runs
+from .groups import Group
+
+
+@dataclass(frozen=True)
+class Across:
+    sides: dict[str, str]  # the name that the comparisons use for each, and its label
+    comparisons: list[Comparison]
+
+
+def before_and_after(before: Group, after: Group) -> Across:
+    found = [
+        compare_runs(f"{name} before", before.variants[name], f"{name} now", runs)
+        for name, runs in after.variants.items()
+        if name in before.variants
+    ]
+    sides = {"before": before.label, "now": after.label}
+    return Across(sides, [comparison for comparison in found if comparison.pairs])
+
+
+def named(groups: Sequence[Group], words: Sequence[str]) -> Across | None:
+    """For VARIANT@SETTINGS, or None if both words are plain variants."""
+    variants = {name for group in groups for name in group.variants}
+    qualified = {w: _find(groups, w) for w in words if "@" in w and w not in variants}
+    if not qualified:
+        return None
+    scenario = next(iter(qualified.values()))[0].scenario
+    latest = [group for group in groups if group.scenario == scenario][-1]
+    (one, first), (other, second) = (qualified.get(word) or (latest, word) for word in words)
+    for group, variant in [(one, first), (other, second)]:
+        if variant not in group.variants:
+            raise UsageError(f"in {group.label}, {unknown('variant', variant, group.variants)}")
+    comparison = compare_runs(words[0], one.variants[first], words[1], other.variants[second])
+    sides = {words[0]: f"{one.scenario} {one.label}", words[1]: f"{other.scenario} {other.label}"}
+    return Across(sides, [comparison])
+
+
+def _find(groups: Sequence[Group], word: str) -> tuple[Group, str]:
+    variant, _, settings = word.rpartition("@")
+    matches = [group for group in groups if group.settings.startswith(settings.strip("[]"))]
+    if len(matches) != 1:
+        known = "".join(f"\n  {group.scenario} {group.label}" for group in matches or groups)
+        fits = (
+            "several fingerprints. Give more of it, or --scenario" if matches else "no fingerprint"
+        )
+        raise UsageError(f"{word} fits {fits}. These are in the store:{known}")
+    return matches[0], variant

@@ -1,0 +1,94 @@
+"""Whether stored runs still stand for the files as they are now."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..core import artifacts
+from ..core.errors import UsageError
+from ..core.inputs import Input, Inputs
+from ..core.runs import RunSpec
+from ..store.model import Run
+from ..store.reader import Reader
+from ..store.requests import Request
+from .planning.catalog import Catalog
+from .planning.fingerprint import digest_of_definition, digest_of_sources, sources_of
+from .planning.yaml_files import read_with_bases
+
+# In place of a record that is lost. No file is ever in this state.
+_LOST = Inputs("", (Input(f"the runs' own {artifacts.INPUTS}", digest="lost"),))
+
+
+@dataclass(frozen=True)
+class Record:
+    """What a number of runs read."""
+
+    parts: Sequence[Inputs]
+
+    @staticmethod
+    def of(reader: Reader, runs: Iterable[Run]) -> "Record":
+        distinct = {
+            run.tags["inputs"]: run for run in runs if run.is_counted and "inputs" in run.tags
+        }
+        return Record([reader.inputs(run) or _LOST for run in distinct.values()])
+
+    @property
+    def files(self) -> tuple[Input, ...]:
+        return tuple(sorted({entry for part in self.parts for entry in part.files}))
+
+    def changed_files(self, working_folder: str) -> list[Input]:
+        entries = {entry: part for part in self.parts for entry in part.files}
+        found = (part.changed([entry], working_folder) for entry, part in entries.items())
+        return sorted({entry for changed in found for entry in changed})
+
+    def changed_sources(self, present: Sequence[Input]) -> list[str]:
+        then, now = self.parts[0].sources if self.parts else (), {e.digest for e in present}
+        return [entry.name for entry in then if entry.digest not in now]
+
+
+def changes_since(
+    reader: Reader, runs: Sequence[Run], roots: tuple[str, ...], working_folder: str
+) -> list[str]:
+    """The code and the other files that differ from those of `runs`, which are of one pool."""
+    record, changes = Record.of(reader, runs), []
+    if spec := next(filter(None, map(reader.spec, runs)), None):
+        try:
+            sources = sources_of(spec.config, roots)
+        except UsageError:  # its script is gone
+            sources = ()
+        if digest_of_sources(sources) != spec.source:
+            changes = record.changed_sources(sources) or ["the scenario's code"]
+    return [*changes, *map(str, record.changed_files(working_folder))]
+
+
+def located(request: Request) -> Request:
+    """With its paths where its project is now: here, unless only its own folder has it."""
+    here, there = Path.cwd(), Path(request.import_roots[-1])
+    file = _moved(request.file, there, here)
+    if os.path.exists(request.file) and not os.path.exists(file):
+        return request
+    roots = (_moved(root, there, here) for root in request.import_roots)
+    return replace(request, file=file, import_roots=tuple(roots))
+
+
+def is_as_defined(request: Request) -> bool:
+    """Whether the scenario's YAML is as the sweep found it."""
+    try:
+        catalog = Catalog.of(request.import_roots)
+        files = read_with_bases(catalog.file_of(request.scenario), catalog)
+    except UsageError:
+        return False
+    return digest_of_definition(files.values()) == request.definition
+
+
+def relocated(spec: RunSpec, config_dir: Path | None = None) -> RunSpec:
+    """The project may have moved with its results. If so, its code is here and not there."""
+    here, there = Path.cwd(), Path(spec.import_roots[-1])
+    given = [str(config_dir.resolve())] if config_dir else []
+    moved = [_moved(root, there, here) for root in spec.import_roots]
+    return replace(spec, import_roots=tuple(dict.fromkeys([*given, *moved, *spec.import_roots])))
+
+
+def _moved(path: str, there: Path, here: Path) -> str:
+    return str(here / Path(path).relative_to(there)) if Path(path).is_relative_to(there) else path

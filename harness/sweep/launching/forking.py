@@ -1,0 +1,104 @@
+"""Calling a function in a fork, and leaving nothing of it behind."""
+
+import ctypes
+import os
+import select
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+import psutil
+
+from .output import flush_streams
+
+_TICK_SECONDS = 0.1
+_CHUNK = 2**16
+_PR_SET_CHILD_SUBREAPER = 36
+
+exiting = threading.Lock()  # held once this process kills its own forks, which is no news of them
+
+
+def call_in_fork(
+    function: Callable[[], None], on_output: Callable[[bytes], None], is_overdue: Callable[[], bool]
+) -> int | None:
+    """Return its exit status, or None if it was killed for being overdue."""
+    output, inlet = os.pipe()
+    flush_streams()
+    if not (pid := os.fork()):
+        os.close(output)
+        _be_the_fork(function, inlet)
+    os.close(inlet)
+
+    def relay(seconds: float) -> bool:
+        is_ready = bool(select.select([output], [], [], seconds)[0])
+        if chunk := os.read(output, _CHUNK) if is_ready else b"":
+            on_output(chunk)
+        elif is_ready and seconds:  # it has closed its end, and is about to exit
+            time.sleep(0.001)
+        return bool(chunk)
+
+    try:
+        while not (ended := os.waitpid(pid, os.WNOHANG))[0]:
+            if is_overdue():
+                return None
+            relay(_TICK_SECONDS)
+        with exiting:
+            return os.waitstatus_to_exitcode(ended[1])
+    finally:
+        _end_children()
+        while relay(0):
+            pass
+        os.close(output)
+
+
+def what_forks_would_share() -> tuple[object, ...]:
+    """If an import changes this, forks made after it are not as fresh as new processes.
+
+    Even asking whether there is a GPU opens the driver's files, and a fork then cannot use CUDA.
+    """
+    import torch
+
+    me = psutil.Process()
+    return torch.cuda.is_initialized(), me.num_fds(), threading.active_count(), len(me.children())
+
+
+def adopt_orphans() -> None:
+    """Keep all that this process starts among its descendants, whatever session it moves to."""
+    with suppress(AttributeError):  # only Linux can
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def kill_descendants(pid: int) -> None:
+    killed: set[psutil.Process] = set()
+    with suppress(psutil.NoSuchProcess):
+        while found := set(psutil.Process(pid).children(recursive=True)) - killed:
+            for process in found:
+                with suppress(psutil.Error):
+                    process.kill()
+            killed |= found
+
+
+def _be_the_fork(function: Callable[[], None], output: int) -> NoReturn:
+    status = 1
+    try:
+        for descriptor in (1, 2):
+            os.dup2(output, descriptor)
+        os.close(output)
+        function()
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        flush_streams()
+        os._exit(status)
+
+
+def _end_children() -> None:
+    with suppress(ChildProcessError):  # there are none left
+        while True:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                kill_descendants(os.getpid())
+                time.sleep(0.005)
