@@ -16,14 +16,13 @@ from torch import Tensor
 from ..core.errors import UsageError
 from ..core.files import is_engine
 from .norms import has_nan
-from .syntax import nodes_around, span_of
+from .syntax import nodes_around, scope_of, span_of, targets_of
 from .variables import bad_values_in, reads_of
 
 _NEVER_OF_VALUES = (
     *(NameError, ImportError, AttributeError, SyntaxError, TypeError, OSError),
     *(MemoryError, torch.OutOfMemoryError, RecursionError, NotImplementedError, UsageError),
 )
-_FUNCTIONS = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module
 
 
 def may_come_from_nan(error: BaseException) -> bool:
@@ -63,7 +62,7 @@ def nans_branched_on(error: BaseException) -> list[Tensor]:
             nodes = nodes_around(frame.f_code.co_filename, span)
             if not any(isinstance(node, ast.Raise | ast.Assert) for node in nodes):
                 continue
-            scope = _scope(nodes)
+            scope = scope_of(nodes)
             branches = [node for node in ast.walk(scope) if isinstance(node, ast.If | ast.While)]
             tests = [branch.test for branch in branches if branch.lineno <= span.line]
             read = [pair for test in tests for pair in reads_of(test, frame)]
@@ -99,7 +98,7 @@ def _read_by(frame: FrameType, instruction: int) -> tuple[list[Any], bool]:
     nodes = nodes_around(frame.f_code.co_filename, span_of(frame.f_code, instruction))
     if len(nodes) < 2:
         return [], False
-    scope, statement = _scope(nodes), [n for n in nodes if isinstance(n, ast.stmt)][-1]
+    scope, statement = scope_of(nodes), [n for n in nodes if isinstance(n, ast.stmt)][-1]
     within = nodes[nodes.index(scope) :]
     tests = [node.test for node in within if isinstance(node, ast.If | ast.Assert)]
     pending: list[ast.AST] = [*tests]
@@ -122,10 +121,6 @@ def _read_by(frame: FrameType, instruction: int) -> tuple[list[Any], bool]:
     return values, is_decided
 
 
-def _scope(nodes: list[ast.AST]) -> ast.AST:
-    return next(node for node in reversed(nodes) if isinstance(node, _FUNCTIONS))
-
-
 def _variables(node: ast.AST, frame: FrameType) -> list[Any]:
     """The numeric ones that it reads."""
     values = (value for path, value in reads_of(node, frame) if not isinstance(path, ast.Constant))
@@ -142,9 +137,7 @@ def _is_derived(value: Any) -> bool:
 
 
 def _assigned_to(name: str, scope: ast.AST) -> Iterator[ast.AST]:
+    names = {name, name.partition("[")[0]}
     for node in ast.walk(scope):
-        if isinstance(node, ast.Assign | ast.AugAssign | ast.AnnAssign | ast.NamedExpr):
-            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-            names = {ast.unparse(t) for each in targets for t in getattr(each, "elts", [each])}
-            if node.value and not names.isdisjoint({name, name.partition("[")[0]}):
-                yield node.value
+        if not names.isdisjoint(map(ast.unparse, targets_of(node))):
+            yield from filter(None, [getattr(node, "value", None)])

@@ -132,6 +132,10 @@ def set_version(tensor: Tensor, version: int) -> None:
         torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
 
 
+def named_leaves(tree: Any) -> dict[str, Any]:
+    return {_pytree.keystr(path): leaf for path, leaf in _pytree.tree_leaves_with_path(tree)}
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

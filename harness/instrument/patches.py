@@ -1,4 +1,4 @@
-"""Every attribute of torch that the engine replaces for a while, and the means to do so."""
+"""Every attribute of torch and NumPy that the engine replaces for a while, and how it does."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +7,7 @@ from inspect import getattr_static
 from types import ClassMethodDescriptorType
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch._functorch import apis, eager_transforms
@@ -53,6 +54,13 @@ GRADIENT_CHORES = [
 
 # Layers ask this before they take a fused path, and any function mode makes it say no to that.
 HAS_TORCH_FUNCTION = [Patch(torch.overrides, "has_torch_function")]
+
+# NumPy's error settings. The script sees and sets its own, and the engine's lie beneath them.
+SET_NUMPY_MODES, GET_NUMPY_MODES = [Patch(np, "seterr")], [Patch(np, "geterr")]
+SET_NUMPY_CALLBACK, GET_NUMPY_CALLBACK = [Patch(np, "seterrcall")], [Patch(np, "geterrcall")]
+ENTER_NUMPY_MODES = [Patch(np.errstate, "__enter__")]
+
+SAVE, LOAD = [Patch(torch, "save")], [Patch(torch, "load")]
 
 UNPICKLE_MODULE = [Patch(nn.Module, "__setstate__")]
 SET_ANOMALY_MODE = [Patch(torch, "set_anomaly_enabled")]

@@ -36,6 +36,56 @@ def statement_at(path: str, span: Span) -> ast.stmt | None:
     return next((n for n in reversed(nodes_around(path, span)) if isinstance(n, ast.stmt)), None)
 
 
+def targets_of(statement: ast.AST) -> list[ast.expr]:
+    """What it assigns to, or appends to."""
+    match statement:
+        case ast.Assign(targets=targets):
+            return [each for target in targets for each in getattr(target, "elts", [target])]
+        case ast.AugAssign(target=one) | ast.AnnAssign(target=one) | ast.NamedExpr(target=one):
+            return [one]
+        case ast.Expr(ast.Call(func=ast.Attribute(value=owner, attr="append" | "extend"))):
+            return [owner]
+    return []
+
+
+def scope_of(nodes: list[ast.AST]) -> ast.AST:
+    """The innermost function among them, or else the module."""
+    kinds = ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module
+    return next(node for node in reversed(nodes) if isinstance(node, kinds))
+
+
+def is_dead_end(nodes: list[ast.AST], spared_line: int | None) -> bool:
+    """Whether the value of the innermost statement can only get into variables, and be printed.
+
+    Getting to `spared_line` counts as getting somewhere.
+    """
+    pending = [node for node in nodes if isinstance(node, ast.stmt)][-1:]
+    if not pending:
+        return False
+    statements = [node for node in ast.walk(scope_of(nodes)) if isinstance(node, ast.stmt)]
+    reached = {*pending}
+    while pending:
+        statement = pending.pop()
+        if isinstance(statement, ast.Expr) and ast.unparse(statement).startswith("print("):
+            continue
+        targets = targets_of(statement)
+        names = {target.id for target in targets if isinstance(target, ast.Name)}
+        is_spared = statement.lineno <= (spared_line or 0) <= (statement.end_lineno or 0)
+        if is_spared or not names or len(names) < len(targets):
+            return False
+        readers = [s for s in statements if s not in reached and names & _names_read(s)]
+        reached.update(readers)
+        pending += readers
+    return True
+
+
+def _names_read(statement: ast.stmt) -> set[str]:
+    """By the statement itself, and not by those in its body."""
+    parts = [part for part in ast.iter_child_nodes(statement) if not isinstance(part, ast.stmt)]
+    nodes = [node for part in parts for node in ast.walk(part)]
+    return {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+
 def _child_around(node: ast.AST, span: Span) -> ast.AST | None:
     for child in ast.iter_child_nodes(node):
         if isinstance(child, ast.stmt | ast.expr | ast.keyword | ast.ExceptHandler):

@@ -161,9 +161,12 @@ class Tape:
         )
 
     def flush(self) -> None:
-        """Report every bad value that is still in use, and forget all calls."""
-        self._report(find_bad_results(self.entries), find_bad_writes(self.recent))
+        self.report_bad_values()
         self.clear()
+
+    def report_bad_values(self) -> None:
+        """All that are still in use."""
+        self._report(find_bad_results(self.entries), find_bad_writes(self.recent))
 
     def clear(self) -> None:
         self._slots = {}

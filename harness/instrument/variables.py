@@ -15,14 +15,14 @@ from .objects import reachable
 
 _METADATA = {"shape", "size", "ndim", "dim", "numel", "dtype", "device", "requires_grad"}
 _METADATA_FUNCTIONS = {"len", "isinstance", "type", "hasattr", "str", "repr", "print"}
-_MISSING = object()
+MISSING = object()
 
 
 def reads_of(node: ast.AST, frame: FrameType) -> Iterator[tuple[ast.expr, Any]]:
     """Each variable, attribute or item whose value `node` depends on. A shape is no value."""
     if _ignores_values(node):
         return
-    if isinstance(node, ast.expr) and (value := value_of(node, frame)) is not _MISSING:
+    if isinstance(node, ast.expr) and (value := value_of(node, frame)) is not MISSING:
         yield node, value
         return
     children = [*ast.iter_child_nodes(node)]
@@ -35,19 +35,19 @@ def reads_of(node: ast.AST, frame: FrameType) -> Iterator[tuple[ast.expr, Any]]:
 def value_of(node: ast.expr, frame: FrameType) -> Any:
     """That of a plain path such as `self.losses["kl"]`. It calls nothing but properties."""
     if isinstance(node, ast.Name):
-        return frame.f_locals.get(node.id, frame.f_globals.get(node.id, _MISSING))
+        return frame.f_locals.get(node.id, frame.f_globals.get(node.id, MISSING))
     if isinstance(node, ast.Constant):
         return node.value
     if not isinstance(node, ast.Attribute | ast.Subscript):
-        return _MISSING
-    if (owner := value_of(node.value, frame)) is not _MISSING:
+        return MISSING
+    if (owner := value_of(node.value, frame)) is not MISSING:
         with suppress(Exception):
             if isinstance(node, ast.Attribute):
                 return getattr(owner, node.attr)
             key = value_of(node.slice, frame)
             if isinstance(owner, list | tuple) or (isinstance(owner, dict) and key in owner):
                 return owner[key]
-    return _MISSING
+    return MISSING
 
 
 def bad_values_in(value: Any) -> list[Any]:

@@ -149,8 +149,8 @@ def _observe(
         suspects(culprits, onset, checker, tracer), key=lambda s: not s.birth.is_first_use
     )
     hidden = []
-    if onset.scale <= 1 and not Course.of(checker).blow_up:  # else overflows are everywhere
-        calls = {suspect.birth.moment.site.call for suspect in found}
+    if onset.scale <= 1 and not Course.of(checker, onset).blow_up:  # else overflows are everywhere
+        calls = {suspect.birth.site.call for suspect in found}
         for other in suspects(_checked(replay), onset, checker, tracer):
             is_new = (
                 other.birth.cause is Cause.COMPUTED and other.birth.moment.site.call not in calls

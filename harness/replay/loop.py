@@ -14,6 +14,7 @@ from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker
 from ..instrument.entries import Entry
 from ..instrument.failures import Failure, Inquiry
+from ..instrument.numpy_errors import logging_errors
 from ..instrument.objects import tensors_in
 from ..instrument.recorder import Recorder
 from ..instrument.registry import ModuleRegistry
@@ -21,7 +22,9 @@ from ..instrument.session import Session
 from ..instrument.slicing import are_bad
 from ..tracing.attribution import untraced
 from ..tracing.lineage import Lineage
+from ..tracing.sites import Caller, Site, site_of
 from ..tracing.tracer import Tracer
+from .checkpoints import following_checkpoints
 from .diagnose import Finding, diagnose, diagnose_traced
 from .loaders import Fetch, Marked, following_workers, marks_in
 from .recorded_step import RecordedStep
@@ -58,7 +61,9 @@ class LoopDiagnoser:
     def watching(self) -> Iterator[None]:
         with self._stack:
             self._stack.enter_context(self.session.installed())
-            self._stack.enter_context(following_workers(self._fetch_in_worker, self._receive))
+            self._stack.enter_context(logging_errors(lambda: self.checker.steps))
+            self._stack.enter_context(following_workers(self._fetch_in_worker, self.receive))
+            self._stack.enter_context(following_checkpoints(self))
             self.stepped()
             yield
 
@@ -156,7 +161,18 @@ class LoopDiagnoser:
         self._recorder.unrecorded(tape.flush if is_bad else tape.clear)
         return batch, marks_in(batch, self._survivors.marks.of) if is_bad else []
 
-    def _receive(self, tensor: Tensor, lineage: Lineage) -> None:
+    def lineages_of(self, tensors: list[Tensor]) -> list[Lineage]:
+        if self._tracer:
+            return [*map(self._tracer.marks.of, tensors)]
+        if self._recorder.can_record():
+            self._recorder.unrecorded(self._recorder.tape.report_bad_values)
+        with internals.unobserved():
+            return [*map(self._survivors.marks.still_true().of, tensors)]
+
+    def here(self, op: str) -> tuple[Site, int]:
+        return site_of(op, self._registry, Caller()), self.checker.steps
+
+    def receive(self, tensor: Tensor, lineage: Lineage) -> None:
         (self._tracer.marks.write if self._tracer else self._survivors.marks.keep)(tensor, lineage)
 
 

@@ -81,7 +81,8 @@ class RecordedStep:
     def _open_ends(self, entries: list[Entry]) -> Iterator[Entry]:
         """Calls whose results may have reached the failure by a way that was not recorded."""
         onset = self.failure.onset
-        yield from (entry for entry in self.tape.recent if entry.gave_bad_number)
+        numbers = entries if self.failure.optimizer else self.tape.recent  # as a learning rate
+        yield from (entry for entry in numbers if entry.gave_bad_number)
         if onset.subject is not Subject.PARAMETER:
             yield from (
                 e for e in entries if e.step == onset.step and (onset.error or has_live_graph(e))

@@ -18,8 +18,8 @@ from .rollback import Rollback
 declare_role(__file__, Role.REPLAY)
 
 APPROXIMATE = (
-    "The state before the update is gone, so the replay began from the state after it, with 1 for "
-    "each bad value. The operands shown are approximate."
+    "The state before the update is gone, so the replay began from the state after it, with its "
+    "bad values made finite. The operands shown are approximate."
 )
 
 
@@ -32,7 +32,9 @@ def optimizer_state(optimizer: Optimizer) -> SavedState:
 def repeat_update(optimizer: Optimizer, tracer: Tracer, rollback: Rollback | None = None) -> None:
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     state = [tensor for held in optimizer.state.values() for tensor in tensors_in(held)]
-    make_finite([*weights, *state], tracer.marks, rollback)
+    make_finite(weights, tracer.marks, rollback)
+    # A running sum that has overflowed was close to doing so before.
+    make_finite(state, tracer.marks, rollback, infinity=None)
     name_state(optimizer, tracer)
     optimizer.step()
 
@@ -45,15 +47,18 @@ def name_state(optimizer: Optimizer, tracer: Tracer) -> None:
                 tracer.state_names[value] = f"{key} of {owner}" if owner else key
 
 
-def make_finite(tensors: Iterable[Tensor], marks: Marks, rollback: Rollback | None) -> bool:
+def make_finite(
+    tensors: Iterable[Tensor], marks: Marks, rollback: Rollback | None, infinity: float | None = 1.0
+) -> bool:
     """Stand in for old values that are lost, with 1, at which no op is singular.
 
-    Bad values whose origin is known stay. Return whether there were others.
+    With `infinity` None, the largest finite value stands in for that. Bad values whose origin is
+    known stay. Return whether there were others.
     """
     with internals.unobserved(), torch.inference_mode():
         bad = [t for t in tensors if can_be_bad(t) and not marks.of(t) and not is_finite(t)]
         for tensor in bad:
             if rollback:
                 rollback.save(tensor)
-            tensor.nan_to_num_(1.0, 1.0, 1.0)
+            tensor.nan_to_num_(1.0, infinity, infinity)
     return bool(bad)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .births import Birth, Operand
+from .births import Birth, Operand, Outside
 from .course import Course
 from .kinds import BOUNDED, LOGS, Kind, argument_of, in_float64, largest_of
 from .values import dtype_name
@@ -26,7 +26,7 @@ class Advice(NamedTuple):
 def advise(birth: Birth, kind: Kind, course: Course) -> Advice:
     case = _Case(birth, course)
     advice = _ADVICE[kind](case)
-    site = birth.moment.site
+    site = birth.site
     if advice.goal and site.is_in_library:
         where = f" at {site.caller}" if site.caller else ""
         return advice._replace(fix=f"Change what you give the library{where}: {advice.goal}.")
@@ -54,7 +54,7 @@ class _Case:
     def is_composite(self) -> bool:
         """Whether the operands are ones that torch made within the user's call."""
         kernel = self.birth.moment.kernel
-        return not self.is_derivative and kernel != self.op and kernel != "reciprocal"
+        return not self.is_derivative and kernel not in (self.op, "reciprocal", *_CASTS)
 
     @property
     def function(self) -> str:
@@ -124,7 +124,32 @@ def _named(operand: Operand) -> str:
     return f"`{operand.label}`" if operand.label else "an operand"
 
 
+def _made_in_numpy(outside: Outside, course: Course) -> Advice:
+    held = f", and left the result in `{outside.name}`" if outside.name else ""
+    why = f'NumPy reported "{outside.problem} encountered in {outside.ufunc}" here{held}.'
+    if rates := [rate for rate in course.rates if not math.isfinite(rate)]:
+        why += f" The learning rate is now {rates[0]:g}."
+    if outside.problem == "overflow":
+        fix = "Bound what goes in with `np.clip`, or use a wider dtype."
+    elif "divide" in outside.ufunc:
+        fix = "Keep the divisor from 0, as with `a / np.maximum(b, 1e-8)`, or leave such cases out."
+    elif outside.ufunc in ("log", "log2", "log10", "sqrt", "power"):
+        fix = "Floor the argument, as with `np.maximum(x, 1e-8)`, or give such cases a fixed value."
+    else:
+        fix = f"Keep the argument inside the domain of {outside.ufunc}, with `np.clip`."
+    return Advice(why, fix)
+
+
 def _bad_data(case: _Case) -> Advice:
+    if case.birth.outside:
+        return _made_in_numpy(case.birth.outside, case.course)
+    if case.birth.moment.kernel == "load":
+        entry = f", in the entry {label}" if (label := case.birth.result.label) else ""
+        return Advice(
+            f"The file already held {case.birth.value:g}{entry}.",
+            "Load an earlier checkpoint, and look into the run that wrote this one. If it is data, "
+            "drop or fill such rows.",
+        )
     return Advice(
         f"The value was already {case.birth.value:g} when it reached the model.",
         "Drop such rows where they are made or loaded, with `keep = x.isfinite().all(-1)`, or fill "
@@ -311,6 +336,8 @@ def _overflow(case: _Case) -> Advice:
         fixes.append(f"bound the exponent, as with `{case.x}.clamp(max={bound})`")
         fixes.append("stay in log space (`logsumexp`, `softplus`)")
         goals.append(f"keep what goes into its exp below {bound}")
+    elif birth.moment.kernel in _CASTS:
+        fixes.append("scale them down first")
     elif largest and largest.peak > 10 and not case.is_derivative:
         fixes.append(f"normalise or bound {_named(largest)}, which reaches {largest.peak:.3g}")
         goals.append(f"normalise or bound the inputs, since a value reaches {largest.peak:.3g}")

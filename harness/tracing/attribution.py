@@ -56,11 +56,11 @@ def suspects(
         rivals = [trail for trail in lineage if RANK[trail.birth.cause] == 0] or lineage[:1]
         by_call: dict[object, Trail] = {}
         for trail in rivals:
-            by_call.setdefault(trail.birth.moment.site.call, _as_derivative(trail, lineage))
-        watched = replace(untraced(onset, checker), cleared=_cleared(tracer, lineage, onset))
+            by_call.setdefault(trail.birth.site.call, _as_derivative(trail, lineage))
+        watched = _with_other_births(untraced(onset, checker), tracer, lineage, onset)
         if tracer.mishaps:
             watched = watched.noting(f"The tracer could not follow {tracer.mishaps[0]}")
-        course = Course.of(checker)
+        course = Course.of(checker, onset)
         if rivals and rivals[0].birth.cause is Cause.CONVERTED:
             watched = replace(watched, came_from=_infinity_behind(lineage))
         return [_suspect(watched, trail, onset, tracer, course) for trail in by_call.values()]
@@ -70,7 +70,7 @@ def _suspect(
     watched: Diagnosis, trail: Trail, onset: Onset, tracer: Tracer, course: Course
 ) -> Suspect:
     birth = trail.birth.at(highest(trail.tags))
-    moment, site = birth.moment, birth.moment.site
+    moment, site = birth.moment, birth.site
     if site.place is None:
         note = f"The values were born in {site.op}, which no user code called."
         return Suspect(watched.noting(note), birth)
@@ -80,7 +80,7 @@ def _suspect(
         site.place.file,
         site.place.line,
         site.module,
-        moment.kernel,
+        birth.outside.ufunc if birth.outside else moment.kernel,
         site.place.source(),
         str(site.caller) if site.caller else None,
         site.caller.source() if site.caller else (),
@@ -101,7 +101,7 @@ def _suspect(
         bad_input=bad_input,
         given=birth.background.given,
         came_from=birth.background.came_from or watched.came_from,
-        path=trail.describe(),
+        path=(*[str(moment.site)] * bool(birth.outside), *trail.describe()),
         activations=_rises(tracer.peaks) if overflowed else (),
     ).noting(*_notes(birth, origin, onset))
     is_other_kind = kind not in (Kind.DIVERGENCE, Kind.BAD_DATA)
@@ -115,9 +115,11 @@ def _suspect(
 
 def _notes(birth: Birth, origin: Origin, onset: Onset) -> Iterator[str]:
     moment = birth.moment
+    if birth.doubt:
+        yield birth.doubt
     if birth.is_first_use:
         yield "This is where the value was first used. It was made where no tracer ran."
-    if origin.phase != "optimizer" and 0 < moment.step < onset.step:
+    if origin.phase != "optimizer" and not birth.outside and 0 < moment.step < onset.step:
         yield f"The value was born earlier, at step {moment.step}."
     if moment.phase != "backward" and onset.subject is Subject.GRADIENT:
         yield "The loss was finite: the value did its damage only in the backward pass."
@@ -146,7 +148,7 @@ def _phase(birth: Birth, onset: Onset) -> Phase:
     if moment.phase == "forward" and moment.before_forward:
         if onset.subject is Subject.PARAMETER and moment.step > onset.step:
             return "optimizer"  # an update by hand, after the last backward pass
-        if moment.step < onset.step:
+        if moment.step < onset.step or onset.subject is Subject.PARAMETER:
             return "data"
     return moment.phase
 
@@ -161,19 +163,31 @@ def _as_derivative(trail: Trail, lineage: Lineage) -> Trail:
     return trail
 
 
-def _cleared(tracer: Tracer, lineage: Lineage, onset: Onset) -> tuple[str, ...]:
-    """The other births. If a value came in from outside, any of them may have gone out first."""
-    unseen = Cause.ENTERED, Cause.WRITTEN
-    if tracer.mishaps or any(trail.birth.cause in unseen for trail in lineage):
-        return ()
-    involved = {trail.birth.moment.site.call for trail in lineage}
+def _with_other_births(
+    watched: Diagnosis, tracer: Tracer, lineage: Lineage, onset: Onset
+) -> Diagnosis:
+    """They are harmless, unless a value came in from outside: any of them may have gone out."""
+    involved = {trail.birth.site.call for trail in lineage}
+    involved |= {trail.birth.moment.site.call for trail in lineage}
     involved |= {hop.site.call for trail in lineage for hop in trail.hops}
-    harmless = [
-        f"{value} from {site} did not reach the failure"
+    others = {
+        f"{value} from {site}": None
         for site, phase, value in tracer.births
         if site.call not in involved and site.place
         if phase != "backward" or onset.subject is not Subject.LOSS  # which they came too late for
-    ]
-    distinct = list(dict.fromkeys(harmless))
-    more = len(distinct) - _MOST_CLEARED
-    return (*distinct[:_MOST_CLEARED], *([f"and {more} more"] if more > 0 else []))
+    }
+    shown, more = [*others][:_MOST_CLEARED], len(others) - _MOST_CLEARED
+    if shown and (tracer.mishaps or any(_has_unseen_past(trail.birth) for trail in lineage)):
+        return watched.noting(
+            f"Also seen: {'; '.join(shown)}. No trail leads from there to the failure, but one may "
+            "have been lost, as it is through NumPy, a list or a file."
+        )
+    cleared = [f"{other} did not reach the failure" for other in shown]
+    return replace(watched, cleared=(*cleared, *[f"and {more} more"] * (more > 0)))
+
+
+def _has_unseen_past(birth: Birth) -> bool:
+    is_unseen = birth.cause in (Cause.ENTERED, Cause.WRITTEN) or birth.is_first_use
+    # A lone infinity that is typed in may be a mask, or what `.item()` gave some steps ago.
+    is_number = birth.cause is Cause.MASK and birth.moment.kernel in ("from_numpy", "mul", "add")
+    return (is_unseen or is_number) and birth.outside is None

@@ -1,6 +1,7 @@
 """The birth of non-finite values: the evidence kept of an op that made them."""
 
 import enum
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +20,8 @@ from .sites import Site
 from .values import Values, as_real, rows_of
 
 _MOST_OPERANDS = 5
+
+next_order = itertools.count().__next__  # for all tracers, since marks outlive their own
 
 
 class Cause(enum.Enum):
@@ -71,6 +74,17 @@ class Operand(NamedTuple):
         return self.whole.peak if self.whole else 0.0
 
 
+class Outside(NamedTuple):
+    """Where NumPy made a value that then entered torch."""
+
+    site: Site
+    problem: str
+    ufunc: str
+    name: str | None  # that it was assigned to
+    gives_nan: bool
+    gives_inf: bool
+
+
 @dataclass(frozen=True)
 class Background:
     """Of the forward call at an origin. It is gathered only once the origin is known."""
@@ -94,6 +108,12 @@ class Birth:
     calls: tuple[KernelCall, ...] = ()  # that may make it again, the most telling first
     is_first_use: bool = False  # the value is older than this op, and nothing saw it made
     background: Background = field(default_factory=Background)
+    outside: Outside | None = None
+    doubt: str | None = None  # a note on how sure it is where the value was made
+
+    @property
+    def site(self) -> Site:
+        return self.outside.site if self.outside else self.moment.site
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -126,9 +146,15 @@ class Birth:
             elements = operand.elements
             return operand._replace(elements=None if elements is None else elements[[rank]])
 
+        result, outside = cut(self.result), self.outside
+        # Its array may also hold bad values of another sort, which the line did not make.
+        is_nan = math.isnan(result.value or 0)
+        is_other = outside and not (outside.gives_nan if is_nan else outside.gives_inf)
         return replace(
             self,
-            result=cut(self.result),
+            outside=None if is_other else outside,
+            doubt=None if is_other else self.doubt,
+            result=result,
             positions=self.positions[[rank]],
             operands=tuple(map(cut, self.operands)),
             saved=tuple(map(cut, self.saved)),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..core.journal import Step
-from ..instrument.checks import StepChecker
+from ..instrument.checks import Onset, StepChecker, Subject
 from ..instrument.history import Update
 
 _SUDDEN_GROWTH = 1e3  # over the last few steps
@@ -20,9 +20,11 @@ class Course:
     has_updated: bool = False
 
     @staticmethod
-    def of(checker: StepChecker) -> "Course":
+    def of(checker: StepChecker, onset: Onset) -> "Course":
         history = checker.history
-        steps = [step for step in checker.recent if not step.nonfinite]
+        # A leap in the failing step alone is no divergence.
+        end = onset.step + (onset.subject is Subject.PARAMETER)
+        steps = [step for step in checker.recent if step.step < end]
         if steps and history.first and history.first.step < steps[0].step:
             steps.insert(0, history.first)
         rates, has_updated = history.rates(), checker.updates > 0

@@ -38,7 +38,7 @@ def element_of(birth: Birth) -> Element:
         whole.shape,
         whole.bad,
         birth.rows,
-        tuple(shown[:_MOST_SHOWN]),
+        () if birth.outside else tuple(shown[:_MOST_SHOWN]),
     )
 
 

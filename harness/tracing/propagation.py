@@ -16,7 +16,8 @@ from .births import Birth, Cause, Moment, describe_birth, looks_like_mask
 from .elements import FIRST_TAG, MOST_TAGGED, Tags
 from .kernel_calls import KernelCall, lines_up, operands_of
 from .lineage import Hop, Lineage, Trail, merged
-from .ops import Op, Operands, floats_in, is_bad
+from .numpy_origins import with_numpy_origin
+from .ops import Op, Operands, floats_in, is_bad, is_readable
 from .surroundings import ForwardCall, Surroundings
 from .values import rows_of
 
@@ -64,7 +65,8 @@ class Accounting:
                 known = (self._entered(value),)
                 entered.append(known[0].birth)
             if not known:
-                new.append(self._born(self._cause_of_constant(value), reach & bad))
+                trail = self._born(self._cause_of_constant(value), reach & bad)
+                new.append(replace(trail, birth=with_numpy_origin(trail.birth, source)))
             arrivals += (_Arrival(self._met(t, source), source, reach) for t in known)
 
         nowhere = bad.new_zeros(())
@@ -118,13 +120,7 @@ class Accounting:
     def _born(self, cause: Cause, where: Tensor) -> Trail:
         result, around = self.result, self.around
         positions, tags = _tagged(cause, where, result, self._bad)
-        shown = [
-            (name, value)
-            for name, value in self._operands
-            if isinstance(value, float)
-            or (self._is_aligned and type(value) is int and name in ("self", "other", "exponent"))
-            or (_is_numeric(value) and id(value) not in around.workspaces)
-        ]
+        shown = [(name, value) for name, value in self._operands if self._is_shown(name, value)]
         birth = describe_birth(
             self.moment,
             cause,
@@ -143,15 +139,18 @@ class Accounting:
             birth = replace(birth, calls=tuple(copy for c in cut if (copy := c.copied())))
         return Trail(birth, tags)
 
+    def _is_shown(self, name: str, value: Any) -> bool:
+        """Whole numbers are, where they are operands and no settings or indices."""
+        if self._is_aligned and name in ("self", "other", "exponent"):
+            return type(value) in (int, float) or is_readable(value)
+        is_kept = _is_numeric(value) and id(value) not in self.around.workspaces
+        return is_kept or isinstance(value, float)
+
     def _entered(self, source: Tensor) -> Trail:
         """The trail of a bad operand that has none."""
         is_first_use = self.op.name != "from_numpy"
-        # Of a value that nobody saw made, only -inf passes for a mask.
-        is_mask = looks_like_mask(source) and not (is_first_use and (source.real > 0).any())
-        cause, bad = Cause.MASK if is_mask else Cause.ENTERED, non_finite(source)
-        positions, tags = _tagged(cause, bad, source, bad)
-        birth = describe_birth(self.moment, cause, source, positions, label_of=self.around.label_of)
-        return Trail(replace(birth, is_first_use=is_first_use), tags)
+        trail = trail_from_outside(source, self.moment, self.around.label_of(source), is_first_use)
+        return replace(trail, birth=with_numpy_origin(trail.birth, source))
 
     def _cause_of_constant(self, value: float) -> Cause:
         if cmath.isnan(value):
@@ -217,6 +216,18 @@ class Accounting:
         alone = [elements.reached_alone(self.call, tags) for tags in given]
         together = ~reduce(torch.logical_or, alone)  # as when two masks hide a row between them
         return [tags * (own | together) for tags, own in zip(found, alone, strict=True)]
+
+
+def trail_from_outside(
+    values: Tensor, moment: Moment, label: str | None, is_first_use: bool = False
+) -> Trail:
+    # Of a value that nobody saw made, only -inf passes for a mask.
+    is_typed_in = moment.kernel == "from_numpy"
+    is_mask = looks_like_mask(values) and (is_typed_in or not (values.real > 0).any())
+    cause, bad = Cause.MASK if is_mask else Cause.ENTERED, non_finite(values)
+    positions, tags = _tagged(cause, bad, values, bad)
+    birth = describe_birth(moment, cause, values, positions, label_of=lambda _: label)
+    return Trail(replace(birth, is_first_use=is_first_use), tags)
 
 
 def describe_input(

@@ -113,7 +113,7 @@ def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
     return Site(op, place or optimizer, caller, module, context, in_library)
 
 
-def place_of(frame: FrameType) -> Place:
+def place_of(frame: FrameType | RecordedFrame) -> Place:
     variables = frame.f_globals  # under `python -m`, only the spec has the module's real name
     module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
     return Place(frame.f_code.co_filename, frame.f_lineno, str(module))

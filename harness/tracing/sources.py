@@ -89,11 +89,9 @@ class Sources:
         return known or self._described(chosen if values is None else values, self._name_of(chosen))
 
     def _described(self, leaf: Tensor, name: str | None) -> str:
-        """For a tensor that the step did not compute."""
+        """For a tensor that the replay took as it was."""
         hits = self._extreme.within(leaf)
         whole_rows = rows_of(hits.flatten(1).all(1)) if hits.ndim > 1 else ()
         rows = whole_rows or rows_of(hits)
         where = f", {'throughout' if whole_rows else 'in'} rows {list(rows)}" if rows else ""
-        return (
-            f"{f'`{name}`' if name else 'a tensor from before the step'} ({Values.of(leaf)}){where}"
-        )
+        return f"{f'`{name}`' if name else 'an input'} ({Values.of(leaf)}){where}"

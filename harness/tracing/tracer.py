@@ -1,6 +1,5 @@
 """The tracer: it looks at the result of every op, and marks the non-finite ones."""
 
-import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
@@ -19,7 +18,7 @@ from ..instrument.objects import tensors_in
 from ..instrument.registry import ModuleRegistry
 from ..instrument.roles import Role
 from .arguments import Arguments, arguments_of
-from .births import Background, Birth, Cause, Moment
+from .births import Background, Birth, Cause, Moment, next_order
 from .calls import Calls
 from .eager import eagerly
 from .kernel_calls import KernelCall, call_behind, kernel_call
@@ -35,8 +34,6 @@ from .values import described
 _HEALED_INFINITY = 1e4  # fits float16, and still works as a mask
 _MOST_PEAKS = 256
 _MOST_GIVEN = 6
-
-_order = itertools.count()  # shared, since marks outlive the tracer that made them
 
 
 class Focus(NamedTuple):
@@ -71,6 +68,7 @@ class Tracer(internals.DispatchMode):
         self._untagged: tuple[list[Tensor], ForwardCall] | None = None
         self._hidden = HiddenNodes()
         self._last_number: Lineage = ()  # of the last non-finite value that left torch
+        self._last_number_step = 0
         self._side_results = WeakIdKeyDictionary()  # the bad ones' calls, by storage
 
     @contextmanager
@@ -90,7 +88,7 @@ class Tracer(internals.DispatchMode):
                 self._untagged = None
 
     def begin_step(self, step: int) -> None:
-        self.step, self._before_forward, self._last_number = step, True, ()
+        self.step, self._before_forward = step, True
         self.last_cast, self._hidden = None, HiddenNodes()
 
     def begin_forward(self) -> None:
@@ -148,6 +146,7 @@ class Tracer(internals.DispatchMode):
             self._account(op, call, before, results, bad)
         elif isinstance(returned, float) and not math.isfinite(returned):
             self._last_number = tuple(trail.coarse() for trail in self.marks.of(args[0]))
+            self._last_number_step = self.step
         elif op.name == "to_copy" and not results and any(map(is_bad, floats_in(args))):
             self.last_cast = args[0]
         elif written and self.marks:
@@ -201,12 +200,15 @@ class Tracer(internals.DispatchMode):
         early = self._before_forward and site.module is None and phase != "backward"
         if early and phase == "forward" and self.step == 0:
             phase = "data"
-        moment = Moment(next(_order), self.step, phase, early, site, op.name)
+        moment = Moment(next_order(), self.step, phase, early, site, op.name)
         around = Surroundings(
             op,
             self.marks,
             {id(before[id(tensor)]): tensor for tensor in results if id(tensor) in before},
-            self._last_number,
+            # A number that outlasts its step may be a learning rate.
+            self._last_number
+            if self._last_number_step == self.step or phase == "optimizer"
+            else (),
             self._workspaces(call, site) if phase == "backward" else set(),
             self.state_names.get,
             self.registry.name_of_weight,
@@ -272,7 +274,7 @@ class Tracer(internals.DispatchMode):
         return f"{derivative}{site}" + (f" ({site.module})" if site.module else "")
 
     def _note(self, birth: Birth, result: Tensor, is_aside: bool) -> None:
-        site = birth.moment.site
+        site = birth.site
         if birth.cause is not Cause.UNINITIALISED and not is_aside:
             self.births[site, birth.moment.phase, f"{birth.value:g}"] += 1
         if origins := [origin for origin in self._heal if _is_at(site, origin)]:

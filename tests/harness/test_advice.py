@@ -55,7 +55,7 @@ CASES = [
     (lambda x: x**0.3, [0.0], None, "root at 0", "goes back to `x`"),
     (lambda x: x.log(), [1e-5], half, "overflow", "would be 9.99e+04"),
     (lambda x: x.exp(), [100.0], None, "overflow", "`x.clamp(max=44)`"),
-    (lambda x: x.half(), [1e5], None, "overflow", "keep these values in bfloat16 or float32"),
+    (lambda x: x.half(), [1e5], None, "overflow", "Keep these values in bfloat16 or float32"),
     (lambda x: x @ x, [300.0, 1.0], half, "overflow", "would be 9e+04"),
     (lambda x: F.layer_norm(x, [2]), [3e38, -3e38], None, "overflow", "too large for float32"),
     (lambda x: x[x > 1].mean(), [0.0], None, "empty reduction", "over no elements"),

@@ -13,6 +13,7 @@ from ...core.diagnosis import Diagnosis
 from ...core.runs import RunSpec
 from ...instrument.checks import Onset, Subject, Symptom
 from ...instrument.norms import is_finite
+from ...instrument.numpy_errors import logging_errors
 from ...instrument.registry import ModuleRegistry
 from ...instrument.roles import Role, declare_role
 from ...replay.diagnose import Finding, diagnose, diagnose_traced
@@ -85,7 +86,11 @@ def from_seed(spec: RunSpec, step: int, file: Path) -> Finding:
         tracer.marks.write(tensor, lineage)
         known.keep(tensor, lineage)
 
-    with following_workers(fetch_in_worker, receive):
+    trainer: Trainer | None = None
+    with (
+        following_workers(fetch_in_worker, receive),
+        logging_errors(lambda: trainer.checker.steps if trainer else 0),
+    ):
         with _tracing(tracer, known, step=0):
             trainer = Trainer(spec.effective, spec.seed, spec.device)
         tracer.registry = trainer.registry

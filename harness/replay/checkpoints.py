@@ -1,0 +1,77 @@
+"""Following bad values into `torch.save`, and out of `torch.load`."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from ..instrument import internals, patches
+from ..instrument.norms import can_be_bad, pieces
+from ..instrument.slicing import are_bad
+from ..tracing.births import Moment, next_order
+from ..tracing.lineage import Hop, Lineage
+from ..tracing.propagation import trail_from_outside
+from ..tracing.sites import Site
+
+_MOST_KEPT = 1024
+
+
+class Keeper(Protocol):
+    """Whoever has the marks."""
+
+    def lineages_of(self, tensors: list[Tensor]) -> list[Lineage]: ...
+    def receive(self, tensor: Tensor, lineage: Lineage) -> None: ...
+    def here(self, op: str) -> tuple[Site, int]:
+        """The site of the running call, and the step."""
+
+
+@contextmanager
+def following_checkpoints(keeper: Keeper) -> Iterator[None]:
+    """A tensor that is loaded takes on the lineage of one with the same values that was saved."""
+    saved: dict[bytes, Lineage] = {}
+
+    def save(original: Callable[..., None], /, obj: Any, *args: Any, **kwargs: Any) -> None:
+        original(obj, *args, **kwargs)
+        with suppress(Exception):  # nothing has failed, so this may cost only a later origin
+            bad = _bad_in(obj)
+            lineages = keeper.lineages_of([*bad.values()]) if bad else []
+            site, _ = keeper.here("save")
+            with internals.unobserved():
+                for (name, tensor), lineage in zip(bad.items(), lineages, strict=True):
+                    if lineage and len(saved) < _MOST_KEPT:
+                        hop = Hop(site, "data", name)
+                        saved[_digest(tensor)] = tuple(t.coarse().through(hop) for t in lineage)
+
+    def load(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        loaded = original(*args, **kwargs)
+        with suppress(Exception), internals.unobserved():
+            site, step = keeper.here("load")
+            # A mapped file is meant to stay on disk.
+            for name, tensor in () if kwargs.get("mmap") else _bad_in(loaded).items():
+                known = saved.get(_digest(tensor), ()) if saved else ()
+                lineage = tuple(trail.through(Hop(site, "data", name)) for trail in known)
+                moment = Moment(next_order(), step, "data", True, site, "load")
+                keeper.receive(tensor, lineage or (trail_from_outside(tensor, moment, name),))
+        return loaded
+
+    with patches.intercepted(patches.SAVE, save), patches.intercepted(patches.LOAD, load):
+        yield
+
+
+def _bad_in(checkpoint: Any) -> dict[str, Tensor]:
+    """By their keys, as in `['state'][0]['exp_avg']`."""
+    with internals.unobserved():
+        leaves = internals.named_leaves(checkpoint).items()
+        floats = {name: t for name, t in leaves if isinstance(t, Tensor) and can_be_bad(t)}
+        flags = are_bad([*floats.values()])
+    return {name: t for (name, t), is_bad in zip(floats.items(), flags, strict=True) if is_bad}
+
+
+def _digest(tensor: Tensor) -> bytes:
+    digest = hashlib.blake2b(repr((tensor.dtype, tensor.shape)).encode())
+    for piece in pieces(tensor):
+        digest.update(piece.cpu().contiguous().view(torch.uint8).numpy().tobytes())
+    return digest.digest()
