@@ -45,8 +45,7 @@ def import_task(config: Scenario, device: str) -> None:
 def import_targets(config: Any) -> None:
     """Make what a module draws as it is imported the same, whichever run imports it first."""
     for target in targets(config):
-        seed_everything(0)
-        locate(target)
+        _import_target(target)
 
 
 def arguments_of(node: dict[str, Any]) -> dict[str, Any]:
@@ -72,3 +71,9 @@ def _make_deterministic(device: str) -> None:
     if device == "cuda":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+@cache  # seeding takes milliseconds
+def _import_target(target: str) -> None:
+    seed_everything(0)
+    locate(target)

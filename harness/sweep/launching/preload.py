@@ -5,6 +5,7 @@ from importlib import import_module
 
 _MODULES = [
     "torch._dynamo",  # which the first optimizer would import
+    "torch.utils.serialization",  # which the first snapshot would
     "pandas",  # which pyarrow would
     "pyarrow.parquet",
     "harness.sweep.launching.preflight",

@@ -64,6 +64,7 @@ def _run(job: Job) -> None:
             from ...runners.script.run import run_script
 
             job.run_dir.mkdir(parents=True)
+            packing.pack_sources(spec, job.folder)
             result = run_script(spec, job.folder, job.run_dir, job.tracking)
         else:
             from ...runners.task.building import import_task
