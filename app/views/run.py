@@ -29,7 +29,7 @@ def show(contents: Contents) -> None:
         )
     run = runs[seed]
 
-    diagnosis = contents.reader.diagnosis(run) if run.failed else None
+    diagnosis = contents.reader.diagnosis(run) if run.failed or run.warnings else None
     if diagnosis:
         st.html(parts().diagnosis_block(diagnosis))
     else:
@@ -49,7 +49,7 @@ def _fate(run: Run) -> str:
     if run.failed:
         return f"nonfinite at step {run.onset_step}"
     score = "" if run.score is None else f", score {run.score:.3g}"
-    return f"{run.outcome}, {counted(run.steps, 'step')}{score}"
+    return f"{run.outcome}, {counted(run.steps, 'step')}{score}" + ", warned" * bool(run.warnings)
 
 
 def _show_twin(contents: Contents, group: Group, run: Run) -> None:

@@ -54,7 +54,8 @@ class Display:
         self._bar.advance(self._task)
         count = f"[{self._ended:>{len(str(self._total))}}/{self._total}]"
         outcome = (result.outcome, _STYLES.get(result.outcome, ""))
-        self._console.print(Text.assemble(f"{count} {spec.name}: ", outcome, _detail(result)))
+        details = _detail(result), (_warnings(result), "yellow")
+        self._console.print(Text.assemble(f"{count} {spec.name}: ", outcome, *details))
 
 
 def _detail(result: RunResult) -> str:
@@ -64,3 +65,8 @@ def _detail(result: RunResult) -> str:
     if result.reason:
         return f", {redact(result.reason)}"
     return "" if result.score is None else f", score {result.score:.3g}"
+
+
+def _warnings(result: RunResult) -> str:
+    kinds = [warning.kind for warning in result.diagnosis.warnings] if result.diagnosis else []
+    return f", warnings: {', '.join(kinds)}" if kinds else ""

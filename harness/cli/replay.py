@@ -41,7 +41,10 @@ def run(options: Namespace) -> int:
     elif stored.failed:
         diagnosis = _replay_step(chosen, stored, reader, folder)
     else:
-        diagnosis = Diagnosis(failed=False).noting("The run stayed finite: no step was stored.")
+        recorded = reader.diagnosis(stored) if chosen.variant == spec.variant else None
+        diagnosis = (recorded or Diagnosis(failed=False)).noting(
+            "The run stayed finite: no step was stored."
+        )
     if stored.failed and chosen.variant != spec.variant:
         is_same_step = reader.artifact(stored, artifacts.SNAPSHOT) is not None
         diagnosis = diagnosis.noting(_comparison(diagnosis, chosen.variant, stored, is_same_step))

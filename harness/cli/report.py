@@ -35,9 +35,14 @@ def run(options: Namespace) -> int:
 
     from ..reports.gate import Gate, judge
     from ..reports.groups import grouped
+    from ..reports.tables import damage
 
     gate = Gate(*limits, options.scenario or (), options.variant or ())
-    objections = judge(gate, reader, grouped(of_scenarios)).objections
+    judgement = judge(gate, reader, grouped(of_scenarios))
+    objections = judgement.objections
+    for row in judgement.rows:
+        for line in damage(row):
+            say(f"{row.scenario}: {line}")
     say("\n".join(f"Gate failed: {objection}." for objection in objections) or "Gate passed.")
     return int(bool(objections))
 

@@ -22,12 +22,13 @@ def render(diagnosis: Diagnosis) -> str:
 
 
 def render_warning(warning: RunWarning) -> str:
-    origin = warning.origin
-    where = f": {_place(origin)}" if origin else ""
-    lines = [f"Warning at step {warning.step}{where} [{warning.kind}]"]
-    if origin:
-        lines += _excerpt(origin)
+    lines = [warning_headline(warning), *(_excerpt(warning.origin) if warning.origin else ())]
     return "\n".join([*lines, *_wrapped(warning.message, " " * 4)])
+
+
+def warning_headline(warning: RunWarning) -> str:
+    where = f": {_place(warning.origin)}" if warning.origin else ""
+    return f"Warning at step {warning.step}{where} [{warning.kind}]"
 
 
 def headline(diagnosis: Diagnosis) -> str:

@@ -52,6 +52,8 @@ def _run_cells(run: Run) -> tuple[str, ...]:
     detail = run.tags.get("reason", "" if run.score is None else f"score {run.score:.3g}")
     if run.failed:
         detail = f"at step {run.onset_step}" + (f", {run.origin}" if run.origin else "")
+    if run.warnings:
+        detail = ", ".join(filter(None, [detail, f"warnings: {', '.join(run.warnings)}"]))
     return run.id[:12], run.variant, str(run.seed), run.outcome, detail
 
 
@@ -74,10 +76,12 @@ def _print_verdicts(console: Console, found: Sequence[Comparison]) -> None:
 
 def _table(rows: Sequence[Summary]) -> Table:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for number, heading in enumerate(cells(rows[0])):
+    # The rest already fills 80 columns.
+    headings = [name for name in cells(rows[0]) if name != "warned" or any(r.warned for r in rows)]
+    for number, heading in enumerate(headings):
         table.add_column(heading, justify="right" if number else "left", overflow="fold")
     for row in rows:
-        table.add_row(*cells(row).values())
+        table.add_row(*map(cells(row).get, headings))
     return table
 
 
@@ -91,6 +95,8 @@ def _details(row: Summary, group: Group) -> Iterator[str]:
             yield f"  and at {len(row.origins) - _MOST_LISTED} more places; --json lists them"
     yield from remarks(row)
     runs = group.variants[row.variant]
+    if warned := next((run for run in runs if run.warnings and not run.failed), None):
+        yield f"  The warnings of seed {warned.seed}: python -m harness replay {warned.id[:12]}"
     reasons = Counter(run.tags.get("reason", "") for run in runs if run.outcome == "error")
     if reasons:
         yield f"Errors in {row.variant}, which repeating the sweep retries:"

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ..core.diagnosis import Diagnosis
-from ..core.diagnosis_text import headline, sections
+from ..core.diagnosis_text import headline, sections, warning_headline
 from ..core.runs import SAFE
 from ..store.model import Run
 from ..store.reader import Reader
@@ -63,7 +63,7 @@ def _templates() -> Environment:
         autoescape=True,
         undefined=StrictUndefined,
     )
-    helpers = [cells, commands, headline, remarks, sections]
+    helpers = [cells, commands, headline, remarks, sections, warning_headline]
     environment.globals.update({helper.__name__: helper for helper in helpers})
     return environment
 
@@ -78,7 +78,10 @@ def _section(reader: Reader, group: Group, pair: tuple[str, str] | None) -> _Sec
         "Losses": charts.curves_chart(runs, curves, "loss", group.colours),
     }
     commonest = {row.origins[0].example for row in rows if row.origins}
-    examples = [run for runs in group.variants.values() for run in runs if run.id in commonest]
+    warned = {
+        (r.variant, *r.warnings): r.id for r in group.runs[::-1] if r.warnings and not r.failed
+    }
+    examples = [run for run in group.runs if run.id in {*commonest, *warned.values()}]
     return _Section(
         group,
         rows,

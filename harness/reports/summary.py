@@ -48,6 +48,10 @@ class Summary:
     rate_at_most: float
     shared_files: int  # runs that read what another run wrote
     label: str
+    warned: int  # runs that stayed finite, but have a warning
+    warnings: dict[str, int]  # how many of those have each kind
+    peak_loss: float | None  # the highest among the runs that stayed finite
+    peak_grad_norm: float | None
 
 
 def summarise(group: Group, variant: str) -> Summary:
@@ -55,6 +59,7 @@ def summarise(group: Group, variant: str) -> Summary:
     outcomes = Counter(run.outcome for run in every)
     counted = [run for run in every if run.is_counted]
     failures = [run for run in counted if run.failed]
+    finite = [run for run in counted if not run.failed]
     onsets = [run.onset_step for run in failures if run.onset_step is not None]
     scores = [run.score for run in counted if run.score is not None and math.isfinite(run.score)]
     trials = [run.tags["cured"] == "true" for run in failures if "cured" in run.tags]
@@ -76,7 +81,7 @@ def summarise(group: Group, variant: str) -> Summary:
         mean_score=fmean(scores) if scores else None,
         cure_trials=len(trials),
         cured=sum(trials),
-        skipped_steps=int(sum(r.metrics.get("skipped_steps", 0) for r in counted if not r.failed)),
+        skipped_steps=int(sum(run.metrics.get("skipped_steps", 0) for run in finite)),
         duplicates=len(digests) - len(set(digests)),
         origins=_origins(failures),
         differences=group.differences,
@@ -84,6 +89,10 @@ def summarise(group: Group, variant: str) -> Summary:
         rate_at_most=(len(failures) + len(every) - len(counted)) / len(every),
         shared_files=sum("shared_files" in run.tags for run in counted),
         label=group.label,
+        warned=sum(bool(run.warnings) for run in finite),
+        warnings=dict(Counter(kind for run in finite for kind in run.warnings)),
+        peak_loss=_highest(finite, "peak_loss"),
+        peak_grad_norm=_highest(finite, "peak_grad_norm"),
     )
 
 
@@ -96,6 +105,10 @@ def survival(runs: Sequence[Run]) -> Survival | None:
     onsets = [run.onset_step or 0 for run in counted if run.failed]
     censored = [max(run.steps - 1, 0) for run in counted if not run.failed]
     return kaplan_meier(onsets, censored) if counted else None
+
+
+def _highest(runs: Sequence[Run], metric: str) -> float | None:
+    return max((run.metrics[metric] for run in runs if metric in run.metrics), default=None)
 
 
 def _origins(failures: Sequence[Run]) -> tuple[OriginCount, ...]:

@@ -13,6 +13,12 @@ from .comparison import percent
 from .summary import Summary
 
 _NOTHING = "-"
+_DAMAGE = {
+    "skipped_steps": "dropped updates",
+    "optimizer_state": "the optimizer's state did not",
+    "evaluation": "gave non-finite values in evaluation",
+    "diverged": "blew up and did not recover",
+}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -31,12 +37,24 @@ def cells(summary: Summary) -> dict[str, str]:
         "median onset": _NOTHING if onset is None else f"{onset:.10g}",
         "stalled": str(summary.stalled),
         "errors": str(summary.errors),
+        "warned": str(summary.warned),
         "score": _NOTHING if score is None else f"{score:.3g}",
     }
 
 
+def damage(summary: Summary) -> Iterator[str]:
+    """A line for each kind of warning."""
+    for kind, count in summary.warnings.items():
+        peak = f" The loss reached {summary.peak_loss or 0:.3g}." * (kind == "diverged")
+        yield (
+            f"Warning [{kind}]: {count} of {counted(summary.runs, 'run')} of {summary.variant} "
+            f"stayed finite, but {_DAMAGE.get(kind, 'took damage')}.{peak}"
+        )
+
+
 def remarks(summary: Summary) -> Iterator[str]:
     """What the table's columns leave out."""
+    yield from damage(summary)
     if summary.runs and (unknown := summary.errors + summary.unfinished):
         yield (
             f"The rate of {summary.variant} leaves out {counted(unknown, 'run')} without a result, "
@@ -77,6 +95,7 @@ def as_csv(summaries: Sequence[Summary]) -> str:
             **asdict(summary),
             "origins": "; ".join(f"{o.failures} x {o.origin}" for o in summary.origins),
             "differences": " ".join(f"{key}={value}" for key, value in summary.differences.items()),
+            "warnings": "; ".join(f"{count} x {kind}" for kind, count in summary.warnings.items()),
         }
         for summary in summaries
     ]

@@ -77,6 +77,11 @@ class Run:
         return f"{op} at {site} ({phase})"
 
     @property
+    def warnings(self) -> list[str]:
+        """Their kinds."""
+        return self.tags["warnings"].split(",") if self.tags.get("warnings") else []
+
+    @property
     def requested(self) -> int:
         """When a sweep last asked for this run's settings, as far as this run knows."""
         return int(self.tags.get("requested", self.started))

@@ -165,3 +165,19 @@ def test_the_gate_passes_only_if_a_fresh_sweep_would(project, cli, seed):
         if action == "sweep" and not set(bad.values()) & {0, 1, 2}:
             assert verdicts[-1]
     assert set(verdicts) == {True, False}
+
+
+def test_a_run_that_is_finite_but_ruined_says_so_everywhere(project, cli):
+    sweep = "scenario=toy", "variant=safe", "seed=0", "scenario.steps=100"
+    assert "arning" not in cli.ok(*sweep).out
+    done = cli.ok(*sweep, "scenario.optimizer.lr=1e6")
+    (run,) = (run for run in stored() if run.warnings)
+    assert (run.outcome, run.tags["warnings"]) == ("healthy", "diverged")
+    assert run.metrics["peak_loss"] == Reader(Location.current()).curves(run).loss.max() > 1e6
+    assert "warnings: diverged" in done.err
+    assert f"The loss reached {run.metrics['peak_loss']:.3g}" in done.out
+    assert cli.report()["safe"]["warnings"] == {"diverged": 1}
+    gate = cli.ok("report", "--max-failure-rate", 0, "--html", "page.html").err
+    assert "Warning [diverged]: 1 of 1 run of safe" in gate
+    (warning,) = cli.diagnose("replay", run.id)["warnings"]
+    assert f"Warning at step {warning['step']} [diverged]" in Path("page.html").read_text()
