@@ -12,7 +12,7 @@ device: auto      # every visible GPU, or else the CPU
 workers: null     # as many as the devices allow
 force: false      # repeat runs that have already ended
 time_limit: null  # seconds for one run
-# The schema also has max_snapshot_mb and max_output_mb.
+# max_snapshot_mb and max_output_mb have their defaults in the schema.
 
 hydra:
   output_subdir: null
