@@ -73,11 +73,11 @@ class Modes(NamedTuple):
 
     @staticmethod
     def current() -> "Modes":
-        autocast = None
-        if internals.is_any_autocast_enabled():
-            enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
-            autocast = {device: torch.get_autocast_dtype(device) for device in enabled}
-        return Modes(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), autocast)
+        grad, inference = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
+        if not internals.is_any_autocast_enabled():
+            return _WITHOUT_AUTOCAST[grad][inference]
+        enabled = filter(torch.is_autocast_enabled, _AUTOCAST_DEVICES)
+        return Modes(grad, inference, {name: torch.get_autocast_dtype(name) for name in enabled})
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -91,6 +91,10 @@ class Modes(NamedTuple):
                     autocast = torch.autocast(device, dtype, dtype is not None, cache_enabled=False)
                     stack.enter_context(autocast)
             yield
+
+
+# Every op needs one, and these save making it.
+_WITHOUT_AUTOCAST = [[Modes(g, i, None) for i in (False, True)] for g in (False, True)]
 
 
 @dataclass(slots=True, eq=False)
@@ -119,7 +123,6 @@ class Entry:
     nodes: range = range(0)  # the numbers of the backward nodes that it made
     is_repeatable: bool = True
 
-    def own_results(self) -> list[Slot]:
-        """Those that are no view of an argument."""
-        given = [slot.memory for slot in self.inputs]
-        return [slot for slot in self.results if slot and slot.memory not in given]
+    def is_view(self, result: Slot) -> bool:
+        """Of an argument."""
+        return result.memory in [slot.memory for slot in self.inputs]

@@ -61,20 +61,26 @@ def with_undo_entries(entries: Sequence[Entry], needed: Sequence[Entry]) -> list
 
 def has_live_graph(entry: Entry) -> bool:
     """Whether a backward pass may yet go through the call."""
-    tensors = (slot.tensor() for slot in entry.results if slot)
-    return any(tensor is not None and node_of(tensor) is not None for tensor in tensors)
+    for slot in entry.results:  # a plain loop, since every entry comes this way
+        if slot and (tensor := slot.tensor()) is not None and node_of(tensor) is not None:
+            return True
+    return False
 
 
 def find_bad_results(entries: Iterable[Entry]) -> dict[int, Entry]:
     """The memory that they allocated, that is still in use and is not finite, with its maker."""
-    alive = {
-        slot.memory: (entry, values)
-        for entry in entries
-        if any(slot and slot.storage and slot.storage() is not None for slot in entry.results)
-        for slot in entry.own_results()
-        if (slot.dtype.is_floating_point or slot.dtype.is_complex)
-        and (values := slot.whole_storage()) is not None
-    }
+    alive = {}
+    for entry in entries:
+        for slot in entry.results:
+            if not (slot and slot.storage and slot.storage() is not None):
+                continue
+            is_float = slot.dtype.is_floating_point or slot.dtype.is_complex
+            if (
+                is_float
+                and not entry.is_view(slot)
+                and (values := slot.whole_storage()) is not None
+            ):
+                alive[slot.memory] = entry, values
     if not alive:
         return {}
     flags = are_bad([values for _, values in alive.values()])

@@ -138,13 +138,16 @@ class Tape:
 
     def trim(self) -> None:
         """Keep only what may still matter: a live graph, and the making of recent bad values."""
-        settled = [entry for entry in self.older if not has_live_graph(entry)]
+        entries = self.entries
+        live = set(filter(has_live_graph, entries))
+        settled = [entry for entry in self.older if entry not in live]
         self._report(find_bad_results(settled), find_bad_writes(self.recent))
-        bad = find_bad_results(entry for entry in self.recent if not has_live_graph(entry))
+        bad = find_bad_results(entry for entry in self.recent if entry not in live)
         wanted = {*bad.values(), *[entry for entry in self.recent if entry.gave_bad_number][-1:]}
-        wanted.update(filter(has_live_graph, self.entries))
-        kept = dependencies(self.entries, wanted, {*bad})
-        kept = with_undo_entries(self.entries, kept)[-_MOST_ENTRIES:]
+        kept = []
+        if wanted := wanted | live:
+            kept = with_undo_entries(entries, dependencies(entries, wanted, {*bad}))
+            kept = kept[-_MOST_ENTRIES:]
         made = {slot for entry in kept for slot in entry.results if slot}
         used = {slot for entry in kept for slot in entry.inputs}
         for slot in self._slots.values():
@@ -156,9 +159,8 @@ class Tape:
             if (tensor := slot.tensor()) is not None:
                 self._older_slots.setdefault(id(tensor), slot)
         # The longer a graph, the rarer the walks over it.
-        self._longest = max(
-            _LEAST_LENGTH, sum(1 + bool(e.state) * _WHOLE_CALL_LENGTH for e in kept)
-        )
+        length = sum(1 + bool(entry.state) * _WHOLE_CALL_LENGTH for entry in kept)
+        self._longest = max(_LEAST_LENGTH, length)
 
     def flush(self) -> None:
         self.report_bad_values()
