@@ -48,6 +48,7 @@ GRADIENT_CHORES = [
     Patch(nn.Module, "zero_grad"),
     Patch(nn.utils, "clip_grad_norm_"),
     Patch(nn.utils, "clip_grad_value_"),
+    Patch(nn.utils, "clip_grads_with_norm_"),
     Patch(GradScaler, "unscale_"),
     Patch(GradScaler, "update"),
 ]

@@ -86,8 +86,9 @@ class Tape:
         slot = self._older_slots.get(key)
         if slot is None or not slot.stands_for(tensor):
             slot = Slot(tensor)
-            if slot.storage and not isinstance(tensor, nn.Parameter) and is_plain(tensor):
-                self._held_bytes += tensor.untyped_storage().nbytes()
+        is_weight = isinstance(tensor, nn.Parameter)
+        if slot.held is None and slot.storage and not is_weight and is_plain(tensor):
+            self._held_bytes += tensor.untyped_storage().nbytes()
         slot.held = tensor
         self._slots[key] = slot
         self._long_lived.add(slot.memory)

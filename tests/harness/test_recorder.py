@@ -179,6 +179,16 @@ def test_no_activation_or_gradient_is_held_past_its_use():
         assert gradient() is None
 
 
+def test_gradients_that_are_scaled_by_hand_are_freed_too():
+    model = nn.Linear(2000, 2000)
+    with harness.watch():
+        model(torch.ones(1, 2000)).sum().backward()
+        gradient = weakref.ref(model.weight.grad.untyped_storage())
+        model.weight.grad.div_(model.weight.grad.norm())
+        model.zero_grad()
+        assert gradient() is None
+
+
 def test_tensors_and_models_still_copy_and_pickle():
     with harness.watch():
         model = nn.Linear(2, 1)
