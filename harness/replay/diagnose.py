@@ -15,7 +15,8 @@ from ..tracing.attribution import Suspect, suspects, untraced
 from ..tracing.births import Birth, Cause
 from ..tracing.course import Course
 from ..tracing.culprits import Evidence, culprits_of
-from ..tracing.tracer import Focus, Tracer
+from ..tracing.focus import Focus
+from ..tracing.tracer import Tracer
 from .comparison import Agreement, Summary, compare, is_close, summarize
 from .experiments import Trial, choose_origin
 from .step import NotRepeatable, Replay, ReplayableStep

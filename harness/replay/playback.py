@@ -122,7 +122,7 @@ class Playback:
             tracer.begin_step(entry.step)
         if not entry.before_forward:
             tracer.begin_forward()
-        tracer.caller = Caller.of(entry.stack, entry.is_fetching)
+        tracer.locator.caller = Caller.of(entry.stack, entry.is_fetching)
         # `empty` gives other values each time, so take the live ones if nothing has set them.
         slot = entry.results[0] if entry.traits.is_uninitialised and entry.results else None
         if slot and slot.memory not in self._last_write:

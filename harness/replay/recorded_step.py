@@ -101,7 +101,7 @@ class RecordedStep:
         playback.cleanup.callback(optimizer_state(optimizer).restore)
         playback.is_approximate = True
         tracer.begin_step(self.failure.onset.step + 1)
-        tracer.caller = Caller.of(self.failure.optimizer_stack)
+        tracer.locator.caller = Caller.of(self.failure.optimizer_stack)
         repeat_update(optimizer, tracer, playback.rollback)
 
     def _check_errors(self, essential: set[Entry], playback: Playback) -> None:

@@ -41,10 +41,10 @@ def repeat_update(optimizer: Optimizer, tracer: Tracer, rollback: Rollback | Non
 
 def name_state(optimizer: Optimizer, tracer: Tracer) -> None:
     for weight, held in optimizer.state.items():
-        owner = tracer.registry.name_of_weight(weight)
+        owner = tracer.locator.registry.name_of_weight(weight)
         for key, value in held.items():
             if isinstance(value, Tensor):
-                tracer.state_names[value] = f"{key} of {owner}" if owner else key
+                tracer.locator.state_names[value] = f"{key} of {owner}" if owner else key
 
 
 def make_finite(

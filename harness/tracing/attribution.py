@@ -12,12 +12,13 @@ from .advice import advise
 from .births import RANK, Birth, Cause
 from .course import Course, as_logged
 from .elements import highest
+from .focus import Focus
 from .kinds import Kind, classify, extreme_behind
 from .lineage import Lineage, Trail, merged
 from .operands import element_of
 from .ops import floats_in
 from .propagation import describe_input
-from .tracer import Focus, Tracer
+from .tracer import Tracer
 
 _MOST_CLEARED = 5
 _MOST_PEAKS = 10
@@ -146,7 +147,11 @@ def _phase(birth: Birth, onset: Onset) -> Phase:
     if birth.cause is Cause.ENTERED:
         return "data"
     if moment.phase == "forward" and moment.before_forward:
-        if onset.subject is Subject.PARAMETER and moment.step > onset.step:
+        if (
+            onset.subject is Subject.PARAMETER
+            and moment.step > onset.step
+            and moment.kernel != "to_copy"
+        ):
             return "optimizer"  # an update by hand, after the last backward pass
         if moment.step < onset.step or onset.subject is Subject.PARAMETER:
             return "data"

@@ -44,6 +44,15 @@ class Marks:
             # Memory that was changed unseen is still put down to what was there.
             return reaching or tuple(trail.coarse() for trail in mark.lineage)
 
+    def of_twin(self, tensor: Tensor) -> Lineage:
+        """Those of a whole storage that holds the same values."""
+        for storage, mark in list(self._by_storage.items()):
+            if mark.dtype is tensor.dtype and storage.nbytes() == tensor.nbytes:
+                twin = whole_storage(storage, mark.dtype).view(tensor.shape)
+                if twin.to(tensor.device).allclose(tensor, 0, 0, equal_nan=True):
+                    return self.of(twin)
+        return ()
+
     def write(self, tensor: Tensor, lineage: Lineage) -> None:
         """Mark a result. Writing to part of a storage leaves the rest's lineage standing."""
         storage = tensor.untyped_storage()

@@ -14,11 +14,12 @@ from ..instrument.norms import has_nan, non_finite
 from . import elements
 from .births import Birth, Cause, Moment, describe_birth, looks_like_mask
 from .elements import FIRST_TAG, MOST_TAGGED, Tags
+from .forward_calls import ForwardCall
 from .kernel_calls import KernelCall, lines_up, operands_of
 from .lineage import Hop, Lineage, Trail, merged
 from .numpy_origins import with_numpy_origin
 from .ops import Op, Operands, floats_in, is_bad, is_readable
-from .surroundings import ForwardCall, Surroundings
+from .surroundings import Surroundings
 from .values import rows_of
 
 

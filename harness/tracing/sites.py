@@ -7,6 +7,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from ..core.diagnosis import Origin
 from ..instrument.registry import ModuleRegistry
 from ..instrument.roles import Role, Stack, role_of
 
@@ -48,6 +49,10 @@ class Site(NamedTuple):
     def call(self) -> tuple[str, Place | None]:
         """Equal for the same op on the same line, in whichever module."""
         return self.op, self.place
+
+    def is_at(self, origin: Origin) -> bool:
+        place = self.place and (self.place.file, self.place.line)
+        return (self.op, place) == (origin.op, (origin.file, origin.line))
 
     def __str__(self) -> str:
         return self.op + (f" at {self.place}" if self.place else "")

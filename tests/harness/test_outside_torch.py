@@ -121,6 +121,15 @@ CASES = {
         """,
         "in the entry ['bias']",
     ),
+    "a copy that no op makes": (
+        """
+        import pickle
+        narrow = torch.tensor([[1e5, 1.0]]).half()  # here
+        net.load_state_dict(pickle.loads(pickle.dumps({"weight": narrow})), strict=False)
+        step()
+        """,
+        "has the same values",
+    ),
     "a moving average": (
         """
         average = copy.deepcopy(net).requires_grad_(False)

@@ -76,7 +76,7 @@ def from_seed(spec: RunSpec, step: int, file: Path) -> Finding:
     tracer, known = Tracer(ModuleRegistry()), LastingMarks()
 
     def fetch_in_worker(fetch: Fetch) -> tuple[Any, Marked]:
-        own = Tracer(tracer.registry)
+        own = Tracer(tracer.locator.registry)
         own.marks = tracer.marks
         with own.tracing():
             batch = fetch()
@@ -93,7 +93,7 @@ def from_seed(spec: RunSpec, step: int, file: Path) -> Finding:
     ):
         with _tracing(tracer, known, step=0):
             trainer = Trainer(spec.effective, spec.seed, spec.device)
-        tracer.registry = trainer.registry
+        tracer.locator.registry = trainer.registry
         with closing(trainer):
             if earlier := trainer.train(until=step):
                 return Finding(untraced(earlier, trainer.checker))
