@@ -7,7 +7,7 @@ import ast
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -63,8 +63,11 @@ def nans_branched_on(error: BaseException) -> list[Tensor]:
             if not any(isinstance(node, ast.Raise | ast.Assert) for node in nodes):
                 continue
             scope = scope_of(nodes)
-            branches = [node for node in ast.walk(scope) if isinstance(node, ast.If | ast.While)]
-            tests = [branch.test for branch in branches if branch.lineno <= span.line]
+            checks = [n.test for n in nodes if isinstance(n, ast.If | ast.Assert)]
+            checked = {ast.unparse(n) for check in checks for n, _ in reads_of(check, frame)}
+            tests = [
+                n.test for n in ast.walk(scope) if _steers(n, checked) and n.lineno <= span.line
+            ]
             read = [pair for test in tests for pair in reads_of(test, frame)]
             # What was tested may have been replaced since.
             sources = [s for node, _ in read for s in _assigned_to(ast.unparse(node), scope)]
@@ -80,6 +83,17 @@ def tensors_in_view(error: BaseException) -> list[Tensor]:
     frames = [frame for link in chain_of(error) for frame, _ in _frames(link)]
     values = [bad for f in frames for value in f.f_locals.values() for bad in bad_values_in(value)]
     return [value for value in values if isinstance(value, Tensor)]
+
+
+def _steers(node: ast.AST, checked: set[str]) -> TypeGuard[ast.If | ast.While]:
+    """Whether it is a branch that loops, jumps or sets what is `checked`, unlike one that logs."""
+    if not isinstance(node, ast.If):
+        return isinstance(node, ast.While)
+    return any(
+        isinstance(inner, ast.Return | ast.Break | ast.Continue)
+        or not checked.isdisjoint(map(ast.unparse, targets_of(inner)))
+        for inner in ast.walk(node)
+    )
 
 
 def _frames(error: BaseException) -> Iterator[tuple[FrameType, int]]:

@@ -63,18 +63,29 @@ def hearing_errors(on_error: OnError) -> Iterator[None]:
         apply(modes, func)
         return callback
 
+    outer: dict[int, list[Any]] = {}  # the callbacks from before each open `errstate`
+
     def enter(original: Callable[..., None], state: Any) -> None:
         log = _geterrcall()
         modes, callback = _as_the_script_set_them()
         original(state)
+        outer.setdefault(id(state), []).append(log)
         if _geterrcall() is not log:
             callback = _geterrcall()
         apply({k: modes[k] if mode == "log" else mode for k, mode in _geterr().items()}, callback)
+
+    def leave(original: Callable[..., None], state: Any, *raised: Any) -> None:
+        original(state, *raised)
+        if logs := outer.get(id(state)):
+            _seterrcall(logs.pop())  # NumPy 1 puts back only what the script has named
+            if not logs:
+                del outer[id(state)]
 
     replacements: list[tuple[list[patches.Patch], Callable[..., Any]]] = [
         (patches.SET_NUMPY_MODES, seterr),
         (patches.SET_NUMPY_CALLBACK, seterrcall),
         (patches.ENTER_NUMPY_MODES, enter),
+        (patches.LEAVE_NUMPY_MODES, leave),
         (patches.GET_NUMPY_MODES, lambda _: _as_the_script_set_them()[0]),
         (patches.GET_NUMPY_CALLBACK, lambda _: _as_the_script_set_them()[1]),
     ]

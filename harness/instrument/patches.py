@@ -60,6 +60,7 @@ HAS_TORCH_FUNCTION = [Patch(torch.overrides, "has_torch_function")]
 SET_NUMPY_MODES, GET_NUMPY_MODES = [Patch(np, "seterr")], [Patch(np, "geterr")]
 SET_NUMPY_CALLBACK, GET_NUMPY_CALLBACK = [Patch(np, "seterrcall")], [Patch(np, "geterrcall")]
 ENTER_NUMPY_MODES = [Patch(np.errstate, "__enter__")]
+LEAVE_NUMPY_MODES = [Patch(np.errstate, "__exit__")]
 
 SAVE, LOAD = [Patch(torch, "save")], [Patch(torch, "load")]
 

@@ -10,11 +10,14 @@ import torch
 
 from .births import Birth, Operand, Outside
 from .course import Course
-from .kinds import BOUNDED, LOGS, Kind, argument_of, in_float64, largest_of
+from .kinds import BOUNDED, LOGS, POWERS, Kind, argument_of, in_float64, largest_of
+from .ops import is_whole_call
 from .values import dtype_name
 
 _HALVES = torch.float16, torch.bfloat16
 _CASTS = "to_copy", "copy"
+# Their usual fix holds for any call of torch, and not only for a single op.
+_FOR_WHOLE_CALLS = Kind.ROOT_AT_ZERO, Kind.MASKED_BRANCH, Kind.SINGULAR_MATRIX
 
 
 class Advice(NamedTuple):
@@ -30,7 +33,7 @@ def advise(birth: Birth, kind: Kind, course: Course) -> Advice:
     if advice.goal and site.is_in_library:
         where = f" at {site.caller}" if site.caller else ""
         return advice._replace(fix=f"Change what you give the library{where}: {advice.goal}.")
-    if advice.goal and case.is_composite:
+    if advice.goal and case.is_composite and kind not in _FOR_WHOLE_CALLS:
         return advice._replace(fix=f"Change what {site.op} is given: {advice.goal}.")
     return advice
 
@@ -53,8 +56,9 @@ class _Case:
     @property
     def is_composite(self) -> bool:
         """Whether the operands are ones that torch made within the user's call."""
-        kernel = self.birth.moment.kernel
-        return not self.is_derivative and kernel not in (self.op, "reciprocal", *_CASTS)
+        if self.is_derivative:
+            return self.op not in {*LOGS, *BOUNDED, *POWERS, "div", "reciprocal", "mul", "exp"}
+        return not is_whole_call(self.birth.moment.kernel, self.op)
 
     @property
     def function(self) -> str:
@@ -131,6 +135,8 @@ def _made_in_numpy(outside: Outside, course: Course) -> Advice:
         why += f" The learning rate is now {rates[0]:g}."
     if outside.problem == "overflow":
         fix = "Bound what goes in with `np.clip`, or use a wider dtype."
+    elif outside.site.op in ("np.mean", "np.std", "np.var", "np.median", "np.average"):
+        fix = "It may have had too few elements. Check `.size` first, and give such cases a value."
     elif "divide" in outside.ufunc:
         fix = "Keep the divisor from 0, as with `a / np.maximum(b, 1e-8)`, or leave such cases out."
     elif outside.ufunc in ("log", "log2", "log10", "sqrt", "power"):
@@ -275,9 +281,7 @@ def _log_at_zero(case: _Case) -> Advice:
 
 
 def _root_at_zero(case: _Case) -> Advice:
-    fix = (
-        f"Put an epsilon under the root, not beside it: `({case.x} + {case.tiny})` as its argument."
-    )
+    fix = f"Put an epsilon under the root, not beside it: give it `{case.x} + {case.tiny}`."
     if case.op not in ("sqrt", "rsqrt", "pow"):
         squares = "x.var()" if case.op == "std" else "x.square().sum(-1)"
         fix = (
@@ -308,6 +312,29 @@ def _outside_domain(case: _Case) -> Advice:
         f"The argument is {case.is_at('out of range')}, and {function} is undefined {domain}.",
         f"If round-off carried it there, use {case.clamped()}. If not, mend what computes it.",
         goal if math.isinf(high) else f"keep what it is computed from within [{low:g}, {high:g}]",
+    )
+
+
+def _singular_matrix(case: _Case) -> Advice:
+    if case.op.removeprefix("linalg_") in ("svd", "eig", "eigh") and case.is_derivative:
+        return Advice(
+            "Two of the matrix's eigenvalues or singular values are equal, or one is 0, and the "
+            "slope of its vectors divides by such gaps.",
+            "Use `eigvalsh` or `svdvals` if the values will do. If not, pull them apart, as with "
+            "`m + 1e-4 * torch.diag(torch.rand(len(m)))`.",
+        )
+    return Advice(
+        f"The matrix is singular in {case.dtype}, or its determinant is not positive.",
+        "Add to its diagonal, as with `m + 1e-4 * torch.eye(len(m))`, or work in float64.",
+        "raise its jitter, remove equal rows, or work in float64",
+    )
+
+
+def _no_alignment(case: _Case) -> Advice:
+    return Advice(
+        "CTC finds no alignment for a target that needs more frames than its input has, with one "
+        "more for each repeated label. Its loss is then infinite.",
+        "Drop such samples or downsample less, or pass `zero_infinity=True` to the CTC loss.",
     )
 
 
@@ -379,6 +406,8 @@ _ADVICE: dict[Kind, Callable[[_Case], Advice]] = {
     Kind.ROOT_AT_ZERO: _root_at_zero,
     Kind.DOMAIN_EDGE: _domain_edge,
     Kind.OUTSIDE_DOMAIN: _outside_domain,
+    Kind.SINGULAR_MATRIX: _singular_matrix,
+    Kind.NO_ALIGNMENT: _no_alignment,
     Kind.OVERFLOW: _overflow,
     Kind.DIVERGENCE: _divergence,
     Kind.UNKNOWN: _unknown,

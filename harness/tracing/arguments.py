@@ -64,8 +64,9 @@ def _expression_in(frame: Any) -> ast.AST | None:
 def _labelled(call: Call, node: ast.AST | None) -> Labelled:
     written = _positional(call, node)
     labels = [*map(_text, written)] if len(written) == len(call.args) else _parameters(call)
-    keywords = {each.arg: _text(each.value) for each in getattr(node, "keywords", ())}
     is_module = isinstance(call.func, nn.Module)
+    # A model's inputs are known by their keywords, and a function's by what is passed.
+    keywords = {} if is_module else {k.arg: _text(k.value) for k in getattr(node, "keywords", ())}
     if not (written or is_module):
         return []
     pairs = [*zip(labels, call.args, strict=False)]

@@ -35,7 +35,7 @@ class Course:
         rate = max(self.rates, default=0)
         if not (rate and math.isfinite(rate)):
             return "Lower the learning rate tenfold"
-        return f"The learning rate is {rate:.3g}: try lr={rate / 10:.3g} or less"
+        return f"The learning rate is {rate:.3g}: try lr={min(rate / 10, 0.1):.3g} or less"
 
 
 def blow_up(steps: Sequence[Step]) -> str | None:

@@ -14,7 +14,7 @@ from .forward_calls import ForwardCall
 from .kernel_calls import KernelCall
 from .lineage import Hop, Lineage
 from .locator import Locator
-from .ops import Op, is_readable
+from .ops import Op, is_readable, is_whole_call
 from .propagation import Accounting
 from .sites import Site
 from .sources import Extreme, Sources
@@ -74,7 +74,7 @@ class Inspector:
     def _background(self, op: Op, call: KernelCall, site: Site) -> Background:
         with suppress(Exception):
             arguments, operands = self._locator.arguments(), _read_by(op, call)
-            is_deep = site.is_in_library or site.op != op.name
+            is_deep = site.is_in_library or not is_whole_call(op.name, site.op)
             given = (arguments.given or arguments.own) if is_deep else []
             return Background(
                 arguments.label_of(operands[-1 if op.name == "div" else 0]) if operands else None,

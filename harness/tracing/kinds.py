@@ -29,6 +29,8 @@ class Kind(enum.Enum):
     ROOT_AT_ZERO = "root at 0"
     DOMAIN_EDGE = "edge of domain"
     OUTSIDE_DOMAIN = "outside domain"
+    SINGULAR_MATRIX = "singular matrix"
+    NO_ALIGNMENT = "no alignment"
     OVERFLOW = "overflow"
     DIVERGENCE = "divergence"
     UNKNOWN = "unclassified"
@@ -45,9 +47,11 @@ BOUNDED = {
     **dict.fromkeys(["arccos", "arcsin", "arctanh"], (-1.0, 1.0)),
     **dict.fromkeys(["acosh", "arccosh"], (1.0, math.inf)),
 }
-_POWERS = {"sqrt", "rsqrt", "pow"}
-_ROOTS = {*_POWERS, "std", "norm", "linalg_norm", "linalg_vector_norm", "hypot", "cdist"}
+POWERS = {"sqrt", "rsqrt", "pow"}
+_ROOTS = {*POWERS, "std", "norm", "linalg_norm", "linalg_vector_norm", "hypot", "cdist"}
 _POLES = {"lgamma", "digamma", "polygamma", "special_ndtri", "special_zeta"}
+_MATRIX_FUNCTIONS = {"det", "logdet", "slogdet", "inv", "inv_ex", "inverse", "pinv", "solve", "qr"}
+_MATRIX_FUNCTIONS |= {"solve_triangular", "cholesky", "cholesky_ex", "svd", "eig", "eigh", "lstsq"}
 _AVERAGES = {"mean", "nanmean", "std", "var", "std_mean", "var_mean", "median"}
 _DIVISORS = {"div": "other", "reciprocal": "self", "addcdiv": "tensor2", "remainder": "other"}
 _DIVISORS |= {"fmod": "other", "floor_divide": "other"}
@@ -66,6 +70,11 @@ def classify(birth: Birth, diverging: bool) -> Kind:
     is_wide_enough = exact is not None and math.isfinite(exact)
     if birth.cause is Cause.CONVERTED and not (is_wide_enough and _is_huge(birth)):
         return _of_infinity(birth)
+    if not _is_huge(birth):
+        if moment.site.op.removeprefix("linalg_") in _MATRIX_FUNCTIONS and not is_wide_enough:
+            return Kind.SINGULAR_MATRIX
+        if "ctc_loss" in moment.kernel and not diverging:
+            return Kind.NO_ALIGNMENT
     kind = _of_value(birth, is_wide_enough)
     if moment.phase == "backward":
         kind = _of_derivative(birth, kind)
@@ -148,7 +157,7 @@ def _of_value(birth: Birth, is_wide_enough: bool) -> Kind:
         return Kind.OUTSIDE_DOMAIN if is_nan else Kind.LOG_AT_ZERO
     if kernel in BOUNDED:
         return Kind.OUTSIDE_DOMAIN if is_nan else Kind.DOMAIN_EDGE
-    if kernel in _POWERS and (is_nan or numbers.get("self") == 0):
+    if kernel in POWERS and (is_nan or numbers.get("self") == 0):
         return Kind.OUTSIDE_DOMAIN if is_nan else Kind.DIVISION_BY_ZERO
     if is_wide_enough:
         return Kind.OVERFLOW

@@ -46,6 +46,11 @@ class Op:
         return "empty" in self.name or self.name == "resize"
 
 
+def is_whole_call(kernel: str, call: str) -> bool:
+    """Whether the kernel's operands are the arguments of the user's call, not ones made within."""
+    return kernel in (call, "to_copy", "copy") or (kernel, call) == ("reciprocal", "div")
+
+
 @cache
 def op_of(func: Any) -> Op:
     raw_name, arguments = internals.schema_of(func)

@@ -68,6 +68,8 @@ class Sources:
         return bool(self._extreme.within(tensor).any())
 
     def _carries(self, op: Op, operand: Tensor, result: Tensor, hits: Tensor) -> bool:
+        if op.name == "from_numpy":  # whose operand is its own result
+            return False
         is_cast = op.name in ("to_copy", "mul", "sum")  # a mask's zeros pass through these
         are_floats = operand.is_floating_point() and result.is_floating_point()
         if not (are_floats or operand.dtype == result.dtype or is_cast):

@@ -51,7 +51,7 @@ CASES = [
     (lambda x: x.acos(), [1.5], None, "outside domain", "outside [-1, 1]"),
     (lambda x: x.acos(), [1.0], None, "edge of domain", "clamp(min=-1 + 1e-6, max=1 - 1e-6)"),
     (lambda x: x.lgamma(), [0.0], None, "edge of domain", "exactly 0"),
-    (lambda x: (x - 1).sqrt(), [1.0], None, "root at 0", "`((x - 1) + 1e-8)`"),
+    (lambda x: (x - 1).sqrt(), [1.0], None, "root at 0", "give it `(x - 1) + 1e-8`"),
     (lambda x: x**0.3, [0.0], None, "root at 0", "goes back to `x`"),
     (lambda x: x.log(), [1e-5], half, "overflow", "would be 9.99e+04"),
     (lambda x: x.exp(), [100.0], None, "overflow", "`x.clamp(max=44)`"),
@@ -70,6 +70,15 @@ CASES = [
     (lambda x: (x - inf).softmax(0), [0.0], None, "fully masked row", "finfo(torch.float32).min"),
     (entropy, [2.0], None, "arithmetic on infinity", "The infinity goes back to masked_fill"),
     (lambda x: (x * x.new_full([1], inf)).clamp(max=1), [1.0], None, "masked branch", "before mul"),
+    (lambda x: x.logdet(), [[1.0, 1], [1, 1]], None, "singular matrix", "torch.eye"),
+    (lambda x: torch.linalg.eigh(x)[1][0], [[1.0, 0], [0, 1]], None, "singular matrix", "eigvalsh"),
+    (
+        lambda x: F.ctc_loss(x, tensor([[1, 1]]), [1], [2]),
+        [[[-1.0, -1.0]]],
+        None,
+        "no alignment",
+        "`zero_infinity=True`",
+    ),
     (lambda x: x * nan, [1.0], None, "non-finite constant", "given nan as a plain number"),
     (
         masked_mean,
@@ -161,7 +170,7 @@ def test_divergence_is_told_with_the_learning_rate():
             x.square().sum().backward()
             optimizer.step()
     assert raised.value.diagnosis.kind == "divergence"
-    assert raised.value.diagnosis.fix.startswith("The learning rate is 30: try lr=3 ")
+    assert raised.value.diagnosis.fix.startswith("The learning rate is 30: try lr=0.1 ")
 
 
 @pytest.mark.parametrize(

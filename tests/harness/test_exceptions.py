@@ -52,7 +52,7 @@ UNRELATED = [
     "torch.nn.Linear(4, 1)(bad)",
     "rows = bad.long()\ntorch.nn.Embedding(3, 1)(torch.tensor([3]))",
     SOLVER.format(limit="tries"),
-    "gaps = torch.tensor([math.nan])\nif gaps.isnan().any():\n    pass\nassert fine.sum() < 0",
+    "if bad.detach().isnan().any():\n    print('a class is absent')\nassert fine.sum() < 0",
 ]
 
 

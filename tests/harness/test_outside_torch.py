@@ -194,6 +194,8 @@ def test_the_scripts_own_error_settings_stay_in_force():
     heard, zero, before = [], np.zeros(1), (np.geterr(), np.geterrcall(), sys.gettrace())
     with harness.watch():
         assert (np.geterr(), np.geterrcall()) == before[:2]
+        with np.errstate(divide="ignore"):
+            np.log(zero)
         with pytest.warns(RuntimeWarning, match="^divide by zero encountered in log$") as warned:
             np.log(zero)
         with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
@@ -201,7 +203,7 @@ def test_the_scripts_own_error_settings_stay_in_force():
         with np.errstate(divide="call", invalid="ignore", call=lambda *what: heard.append(what)):
             np.log(zero / zero), np.log(zero)
         old = np.seterr(all="ignore")
-        with pytest.raises(ValueError, match="loud"):
+        with pytest.raises((ValueError, KeyError), match="loud"):
             np.seterr(all="loud")
         assert set(np.geterr().values()) == {"ignore"}
         np.log(zero)  # a warning would be an error here
