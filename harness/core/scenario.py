@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,6 +62,28 @@ def apply_variant(config: Config, variant: str) -> Scenario:
         is_section = isinstance(value, dict) and isinstance(merged.get(key), dict)
         merged[key] = {**merged[key], **value} if is_section else value
     return Scenario(**merged)
+
+
+def setting(config: Config, key: str) -> Any:
+    """The value of an override's key, such as scenario.optimizer.lr. None if it has none."""
+    node: Any = config
+    for name in key.split(".")[1:]:
+        if isinstance(node, list) and name.isdecimal():
+            node = node[int(name)] if int(name) < len(node) else None
+        else:
+            node = node.get(name) if isinstance(node, dict) else None
+    return node
+
+
+def without(config: Config, key: str) -> Config:
+    """A copy that lacks an override's key."""
+    copy = deepcopy(config)
+    parent, _, name = key.rpartition(".")
+    if isinstance(node := setting(copy, parent), dict):
+        node.pop(name, None)
+    elif setting(copy, key) is not None:
+        node[int(name)] = None
+    return copy
 
 
 def filled(text: str, values: Mapping[str, object]) -> str:

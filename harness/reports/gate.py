@@ -1,7 +1,7 @@
 """The gate for continuous integration. It judges each scenario's latest sweep."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..core.wording import counted, listed
@@ -35,6 +35,7 @@ class Judgement:
 def judge(gate: Gate, reader: Reader, groups: Sequence[Group]) -> Judgement:
     requests, unstarted = reader.requests(), unrecorded(reader.location)
     undelivered = [entry.label.spec for entry in waiting(reader.location.outbox)]
+    groups = [group for group in groups if not group.is_searched or _is_wanted(group, requests)]
     objections: list[str] = []
     rows: list[Summary] = []
     for name in sorted(gate.scenarios or {g.scenario for g in groups} | {*requests} | unstarted):
@@ -60,6 +61,10 @@ def judge(gate: Gate, reader: Reader, groups: Sequence[Group]) -> Judgement:
 
 def _wanted(request: Request | None) -> Sequence[Wanted]:
     return request.wanted if request else ()
+
+
+def _is_wanted(group: Group, requests: Mapping[str, Request]) -> bool:
+    return any(each.settings == group.settings for each in _wanted(requests.get(group.scenario)))
 
 
 def _latest(groups: Sequence[Group], request: Request | None) -> list[Group]:

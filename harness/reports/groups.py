@@ -45,6 +45,11 @@ class Group:
     def requested(self) -> int:
         return max(run.requested for run in self.runs)
 
+    @property
+    def is_searched(self) -> bool:
+        """Whether it is only a value that a search tried, which no sweep has asked for."""
+        return not self.requested
+
     def along(self, setting: str, groups: Iterable["Group"]) -> list["Group"]:
         """The latest group at each value of `setting`, where all else is as in this one."""
         others = {key: value for key, value in self.differences.items() if key != setting}

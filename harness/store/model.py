@@ -83,7 +83,7 @@ class Run:
 
     @property
     def requested(self) -> int:
-        """When a sweep last asked for this run's settings, as far as this run knows."""
+        """When a sweep last asked for this run's settings, as far as it knows. 0 for never."""
         return int(self.tags.get("requested", self.started))
 
     @property

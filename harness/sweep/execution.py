@@ -35,12 +35,19 @@ class SweepResult:
 
 
 def sweep(
-    specs: Sequence[RunSpec], options: Options, location: Location, listener: Listener | None = None
+    specs: Sequence[RunSpec],
+    options: Options,
+    location: Location,
+    listener: Listener | None = None,
+    search: str = "",
 ) -> SweepResult:
     """Make those of `specs` that have not ended in the store at `location`.
 
     A stored run stands in for a spec only while the files that it read are unchanged. If they are
     not, the runs are filed under another fingerprint than the specs have.
+
+    `search` is the key that a search varies, if these are a batch of its runs. They then do not
+    become the scenario's latest sweep, which is what the gate judges.
 
     Raises:
         UsageError: before any run, if the scenario's code or the store cannot be used.
@@ -57,11 +64,12 @@ def sweep(
     missing = [spec for spec in specs if spec.key not in ended]
 
     now = int(time.time() * 1000)
-    for request in requests_for(specs, reader.requests(), now if options.force else 0):
-        writer.record(request)
-    # Going back to earlier settings makes them the latest, though no run may be left to make.
-    for member in {run.pool: run for run in stored if run.pool in pools}.values():
-        writer.mark_requested(member, str(now))
+    if not search:
+        for request in requests_for(specs, reader.requests(), now if options.force else 0):
+            writer.record(request)
+        # Going back to earlier settings makes them the latest, though no run may be left to make.
+        for member in {run.pool: run for run in stored if run.pool in pools}.values():
+            writer.mark_requested(member, str(now))
     if listener:
         listener = Cautions(listener, stored)
         for warning in [*warnings, *_unchecked(ended.values())]:
@@ -72,7 +80,8 @@ def sweep(
 
     made = []
     if missing:
-        provenance = {**sweep_provenance(missing[0].import_roots[0]), "requested": str(now)}
+        purpose = {"search": search, "requested": "0"} if search else {"requested": str(now)}
+        provenance = sweep_provenance(missing[0].import_roots[0]) | purpose
         tags = {key: provenance | pool.tags for key, pool in pools.items()}
         states = {key: Baseline(since, pool.sources, pool.files) for key, pool in pools.items()}
         task = SweepTask(missing, tags, states, options.limits, imports_ahead, location, listener)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from ..core import artifacts
@@ -36,6 +37,16 @@ class Record:
     @property
     def files(self) -> tuple[Input, ...]:
         return tuple(sorted({entry for part in self.parts for entry in part.files}))
+
+    @cached_property
+    def _digests(self) -> dict[tuple[str, str], str]:
+        return {(entry.name, entry.pattern): entry.digest for entry in self.files}
+
+    def conflicts(self, other: "Record") -> list[str]:
+        """The files that both read, in different states."""
+        ours, theirs = self._digests, other._digests
+        differing = (key for key in ours.keys() & theirs.keys() if ours[key] != theirs[key])
+        return sorted(str(Input(*key)) for key in differing)
 
     def changed_files(self, working_folder: str) -> list[Input]:
         entries = {entry: part for part in self.parts for entry in part.files}
