@@ -20,7 +20,7 @@ def run(options: Namespace) -> int:
     with hydra_session(catalog):
         config = load_scenario(options.name, options.overrides, catalog)
     make_importable(catalog.import_roots)
-    probe = run_probe(options.name, config)
+    probe = run_probe(options.name, config, catalog.import_roots)
     print(json.dumps(asdict(probe)) if options.curves else _text(options.name, probe))
     return 0
 

@@ -12,10 +12,12 @@ from ..core.errors import UsageError, describe, unknown
 from ..core.files import make_importable
 from ..core.runs import RunSpec
 from ..core.wording import listed
+from ..runners.patching import patched
 from ..store.location import Location
 from ..store.model import Run
 from ..store.reader import Reader
 from ..sweep.freshness import changes_since, relocated
+from ..sweep.planning.patches import check_patch
 from .output import check_writable, conclude, prepare_folder, say
 
 
@@ -29,6 +31,7 @@ def run(options: Namespace) -> int:
     if options.variant and options.variant not in spec.config["variants"]:
         raise UsageError(unknown("variant", options.variant, spec.config["variants"]))
     chosen = replace(spec, variant=options.variant or spec.variant)
+    check_patch(spec.config, chosen.variant, Path(spec.file), spec.import_roots)
     say(
         f"The stored run, {spec.scenario} {spec.variant} seed {spec.seed}, ended {stored.outcome}. "
         f"Replaying it with {chosen.variant}..."
@@ -39,7 +42,8 @@ def run(options: Namespace) -> int:
     if chosen.effective.program:
         diagnosis = _replay_script(chosen, folder)
     elif stored.failed:
-        diagnosis = _replay_step(chosen, stored, reader, folder)
+        with patched(chosen.patch):
+            diagnosis = _replay_step(chosen, stored, reader, folder)
     else:
         recorded = reader.diagnosis(stored) if chosen.variant == spec.variant else None
         diagnosis = (recorded or Diagnosis(failed=False)).noting(

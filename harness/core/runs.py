@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from .diagnosis import Diagnosis
+from .patch import Change, Patch
 from .scenario import Config, Scenario, apply_variant
 
 Outcome = Literal["nonfinite", "stalled", "healthy", "error", "interrupted"]
@@ -32,6 +33,7 @@ class RunSpec:
     # a file that only a run could show has changed.
     base: str = ""
     definition: str = ""  # a digest of the YAML file and those that it extends
+    changes: tuple[Change, ...] = ()  # that its patch makes, if `fix` wrote that
 
     @property
     def name(self) -> str:
@@ -48,6 +50,10 @@ class RunSpec:
     @property
     def effective(self) -> Scenario:
         return apply_variant(self.config, self.variant)
+
+    @property
+    def patch(self) -> Patch | None:
+        return self.effective.patch_in(self.import_roots)
 
 
 @dataclass(frozen=True)

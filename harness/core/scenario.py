@@ -6,6 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
+from .patch import Patch
+
 # Keys and values as a scenario file has them. A variant has only those that it changes.
 Config = dict[str, Any]
 
@@ -37,6 +39,8 @@ class Scenario:
     params: dict[str, Any] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     override_seed: bool = False
+    patch: str | None = None  # the path of a unified diff
+    diff: str | None = None  # its text, which planning fills in
     min_score: float | None = None
     threads: int = 1  # results depend on it, so it is no matter of the machine or the workers
     variants: dict[str, Any] = field(default_factory=dict)
@@ -53,6 +57,9 @@ class Scenario:
             case ["python" | "python3", script, *args] if self.command and script[:1] != "-":
                 return Program(script, tuple(args))
         return None
+
+    def patch_in(self, roots: tuple[str, ...]) -> Patch | None:
+        return None if self.diff is None else Patch(self.diff, roots)
 
 
 def apply_variant(config: Config, variant: str) -> Scenario:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.errors import UsageError, describe, unknown
 from ..core.scenario import Config, apply_variant
+from ..runners.patching import patched
 from ..runners.task.building import build
 from .model import Probe, Region, Trace
 from .regions import grid, spans
@@ -23,14 +24,17 @@ _NEGLIGIBLE = 1e-6  # an absolute error under this is none
 _BRIDGE = 24
 
 
-def run_probe(name: str, config: Config) -> Probe:
+def run_probe(name: str, config: Config, roots: tuple[str, ...] = ()) -> Probe:
     declared = _declaration(name, config)
     low, high = map(float, declared["range"])
     reference = declared.get("reference")
     traces = []
     try:
         for case, call in (declared.get("cases") or {"op": None}).items():
-            functions = {v: _function(config, v, declared["op"], call) for v in config["variants"]}
+            functions = {}
+            for variant in config["variants"]:
+                with patched(apply_variant(config, variant).patch_in(roots)):
+                    functions[variant] = _function(config, variant, declared["op"], call)
             for variant, function in functions.items():
                 truth = functions[reference or variant]
                 traces += [

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.diagnosis import Diagnosis
 from ..core.errors import FORMAT_VERSION
+from ..core.inputs import digest_of
 from ..core.journal import Row
 from ..core.runs import COUNTED, RunResult, RunSpec
 from ..core.wording import listed
@@ -15,6 +16,7 @@ from .outbox import Label
 
 STATUS = {"error": "FAILED", "interrupted": "KILLED"}
 _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
+_OWN_KEYS = re.compile(r"scenario(\.variants\.[^.]+)?")
 
 
 def params(spec: RunSpec) -> dict[str, str]:
@@ -86,6 +88,8 @@ def _flattened(node: dict[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for key, value in node.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}.{key}")
+        elif key == "diff" and value and _OWN_KEYS.fullmatch(prefix):
+            yield f"{prefix}.{key}", digest_of(value)  # its text is an artifact
         elif value not in (None, []) and key != "_partial_":
             yield f"{prefix}.{key}", value
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..core import artifacts, records
 from ..core.diagnosis import Diagnosis
+from ..core.diffs import as_bytes
 from ..core.errors import StoreError, UsageError
 from ..core.inputs import Inputs
+from ..core.patch import StoredPatch
 from ..core.runs import RunSpec, Sources
 from .client import explained
 from .location import Location
@@ -108,6 +110,14 @@ class Reader:
 
     def spec(self, run: Run) -> RunSpec | None:
         return self._record(RunSpec, run, artifacts.SPEC)
+
+    def patch(self, run: Run) -> StoredPatch | None:
+        """The diff that the run's variant applied, with its evidence if `fix` wrote it."""
+        spec = self.spec(run) if "scenario.diff" in run.params else None
+        diff = spec and spec.effective.diff
+        if not (spec and diff):
+            return None
+        return StoredPatch(as_bytes(diff).decode(errors="replace"), spec.changes)
 
     def inputs(self, run: Run) -> Inputs | None:
         return self._record(Inputs, run, artifacts.INPUTS)

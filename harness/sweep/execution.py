@@ -94,13 +94,22 @@ def _check_and_open(specs: Sequence[RunSpec], location: Location) -> tuple[Write
     """Check the scenario's code while the store is opened. Say if runs may share its import."""
     distinct = list({(spec.scenario, spec.settings, spec.variant): spec for spec in specs}.values())
     background = ThreadPoolExecutor(1)
-    checked = background.submit(call_in_subprocess, check_targets, distinct)
+    checked = background.submit(_check, distinct)
     background.shutdown(wait=False)
     writer = Writer(location, go_ahead=checked.result)
     imports_ahead = checked.result()
     for spec in distinct:
         writer.experiment(spec.scenario)
     return writer, imports_ahead
+
+
+def _check(specs: Sequence[RunSpec]) -> bool:
+    """A task is imported with each patch in a process of its own."""
+    by_patch: dict[str | None, list[RunSpec]] = {}
+    for spec in specs:
+        by_patch.setdefault(spec.effective.diff if spec.effective.task else None, []).append(spec)
+    may_share = [call_in_subprocess(check_targets, each) for each in by_patch.values()]
+    return all(may_share)
 
 
 def _file_system_time(location: Location) -> int:

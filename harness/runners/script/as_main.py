@@ -1,11 +1,11 @@
 """Running a script or a module as the interpreter would."""
 
 import builtins
+import io
 import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
-from pathlib import Path
 from types import ModuleType
 
 from ...core.errors import UsageError
@@ -28,7 +28,9 @@ def run_as_main(request: Request) -> None:
         module.__loader__ = SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __builtins__=builtins, __cached__=None)
     sys.modules["__main__"] = module
-    exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    with io.open_code(path) as file:  # which a patch stands in for
+        source = file.read()
+    exec(compile(source, path, "exec", dont_inherit=True), vars(module))
 
 
 def _main_spec(name: str) -> ModuleSpec:

@@ -20,6 +20,7 @@ from ...replay.loop import LoopDiagnoser
 from ...replay.reproducer import save_evidence
 from ..files.tracking import tracked
 from ..onset import mark_onset
+from ..patching import patched
 from ..provenance import runtime_provenance
 from . import score
 from .as_main import run_as_main
@@ -58,6 +59,7 @@ class _WatchedScript:
             self._journal = stack.enter_context(Journal(Path(request.journal), artifacts))
         if request.tracking:
             stack.enter_context(tracked(request.tracking))
+        stack.enter_context(patched(request.patch))
         stack.enter_context(self._process.intercepting_exit(self._exits_outright))
         self._seeding = stack.enter_context(repeatable(request.seed, request.overrides_seed))
         stack.enter_context(discovering_modules(self._registry))

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass, field
 
 from ...core.diagnosis import Diagnosis
+from ...core.patch import Patch
 from ..files.tracking import Tracking
 
 
@@ -20,6 +21,7 @@ class Request:
     keep_going: bool = False
     overrides_seed: bool = False
     tracking: Tracking | None = None
+    patch: Patch | None = None
 
     def how_to_trace(self, step: int) -> str:
         trace = ["--trace-from", str(step)] if step else ["--trace-all"]

@@ -17,6 +17,7 @@ from ...replay.diagnose import Finding
 from ...replay.reproducer import save_evidence
 from ...tracing.attribution import untraced
 from ..onset import mark_onset
+from ..patching import patched
 from ..provenance import runtime_provenance
 from . import postmortem
 from .scoring import watched_score
@@ -120,9 +121,9 @@ def _try_safe(spec: RunSpec, diagnosis: Diagnosis, snapshot: Path) -> tuple[Diag
     if spec.variant == SAFE or SAFE not in spec.config["variants"] or not snapshot.exists():
         return diagnosis, None
     try:
-        symptom = postmortem.symptom_of(
-            replace(spec, variant=SAFE), snapshot, diagnosis.blames_data
-        )
+        safe = replace(spec, variant=SAFE)
+        with patched(safe.patch):
+            symptom = postmortem.symptom_of(safe, snapshot, diagnosis.blames_data)
     except Mismatch:
         return diagnosis, None
     except Exception as error:

@@ -45,4 +45,4 @@ def first_import(spec: RunSpec) -> tuple[object, ...]:
     """Runs for which this is equal may fork from the same process."""
     config = spec.effective
     module = config.task["_target_"].replace(":", ".").rpartition(".")[0] if config.task else None
-    return module, config.threads, spec.device, spec.import_roots
+    return module, config.threads, spec.device, spec.import_roots, config.diff

@@ -11,6 +11,7 @@ from pathlib import Path
 import yaml
 
 from ...core import artifacts, records
+from ...core.diffs import as_bytes
 from ...core.journal import read_rows
 from ...core.runs import RunResult, RunSpec, Sources
 from ...core.scenario import targets
@@ -22,6 +23,8 @@ def pack_spec(spec: RunSpec, folder: Path) -> None:
     config = {"variant": spec.variant, "seed": spec.seed, "device": spec.device}
     scenario = asdict(spec.effective)
     del scenario["variants"]
+    if diff := scenario.pop("diff"):
+        (files / artifacts.PATCH).write_bytes(as_bytes(diff))
     text = yaml.safe_dump({**config, "scenario": scenario}, sort_keys=False, allow_unicode=True)
     (files / artifacts.CONFIG).write_text(text, encoding="utf-8")
 

@@ -12,6 +12,7 @@ import psutil
 from ...core.errors import UsageError, describe, unknown
 from ...core.files import make_importable
 from ...core.runs import RunSpec
+from ...runners.patching import patched
 from ..planning import numerals
 from .forking import what_forks_would_share
 from .output import silenced
@@ -32,7 +33,7 @@ def check_targets(specs: Sequence[RunSpec]) -> bool:
     for spec in specs:
         make_importable(spec.import_roots)
         try:
-            with silenced():
+            with silenced(), patched(spec.patch):
                 _check(spec)
         except UsageError as error:
             raise UsageError(f"{spec.file}: {error}") from None

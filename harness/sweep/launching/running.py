@@ -3,7 +3,7 @@
 import gc
 import time
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from ...core.processes import describe_exit
 from ...core.runs import RunResult, RunSpec
 from ...runners.files import log
 from ...runners.files.tracking import tracked
+from ...runners.patching import patched
 from . import packing
 from .conclusion import REPORTED, conclude
 from .forking import call_in_fork
@@ -24,6 +25,7 @@ from .output import LimitedOutput, silenced
 _LIMITS_WITH_DIAGNOSIS = 10
 
 _import_log: bytes | None = None  # what this worker's import of the task did with files
+_patch = ExitStack()  # of that import. It lasts, as the modules do
 
 
 def perform(job: Job) -> None:
@@ -52,6 +54,7 @@ def _import_ahead(job: Job) -> None:
         return
     # If this fails, so will the run's own import, which can say why.
     with suppress(Exception, SystemExit), silenced(), tracked(job.tracking):
+        _patch.enter_context(patched(job.spec.patch))
         import_task(job.spec.effective, job.spec.device)
     _import_log = (job.folder / log.FILE).read_bytes()
     gc.freeze()
@@ -70,7 +73,7 @@ def _run(job: Job) -> None:
             from ...runners.task.building import import_task
             from ...runners.task.run import run_task
 
-            with tracked(job.tracking):
+            with tracked(job.tracking), patched(spec.patch):
                 import_task(spec.effective, spec.device)
                 packing.pack_sources(spec, job.folder)
                 result = run_task(spec, job.folder)

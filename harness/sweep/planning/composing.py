@@ -17,6 +17,7 @@ from ...core.errors import UsageError, unknown
 from ...core.scenario import Config, Scenario, apply_variant
 from . import schema
 from .catalog import BUILT_IN, Catalog
+from .patches import with_diffs
 from .yaml_files import read_with_bases
 
 _EXTRAS = {"slurm": "slurm", "submitit": "slurm", "ray": "ray"}
@@ -61,7 +62,7 @@ def resolve(config: DictConfig, file: Path, seed: int) -> Config:
             raise UsageError(f"{file}: {problem}.")
     for problem in schema.unused_params(scenario, str(OmegaConf.to_container(config.scenario))):
         raise UsageError(f"{file}: {problem}.")
-    return dict(scenario)
+    return with_diffs(dict(scenario), file, _catalog.get().import_roots)
 
 
 def _register(chosen: Path, catalog: Catalog) -> None:

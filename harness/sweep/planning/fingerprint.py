@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.files import find_script
-from ...core.inputs import Input, digest_of, name_of, source_digest
+from ...core.inputs import Input, digest_of, file_digest, name_of, source_digest
 from ...core.scenario import Config, apply_variant, targets
+from .patches import find_patch
 from .schema import DEFAULTS
 from .sources import source_files
 
@@ -23,7 +24,8 @@ def fingerprint(configs: Sequence[Config], source: str, device: str) -> str:
 
 
 def sources_of(config: Config, roots: tuple[str, ...]) -> tuple[Input, ...]:
-    programs = {apply_variant(config, variant).program for variant in config["variants"]}
+    variants = [apply_variant(config, variant) for variant in config["variants"]]
+    programs = {variant.program for variant in variants}
     names, scripts = set(targets(_computational(config))), set[Path]()
     for program in filter(None, programs):
         if program.is_module:
@@ -36,7 +38,9 @@ def sources_of(config: Config, roots: tuple[str, ...]) -> tuple[Input, ...]:
         Input(name_of(str(file), roots[-1]), digest=source_digest(file.read_bytes()))
         for file in source_files(names, scripts, roots)
     )
-    return tuple(sorted(found))
+    patches = {str(find_patch(v.patch, roots) or v.patch) for v in variants if v.patch}
+    read = (Input(name_of(path, roots[-1]), digest=file_digest(path)) for path in patches)
+    return tuple(sorted([*found, *read]))
 
 
 def digest_of_sources(sources: Iterable[Input]) -> str:

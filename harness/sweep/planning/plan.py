@@ -15,6 +15,7 @@ from . import overrides as grammar
 from .catalog import Catalog
 from .composing import compose, resolve
 from .fingerprint import digest_of_definition, digest_of_sources, fingerprint, sources_of
+from .patches import check_patch
 from .yaml_files import read_with_bases
 
 
@@ -52,6 +53,8 @@ def plan(
         scenario = resolve(config, file, seed=0)
         variants = _variants(parsed.variants, scenario)
         grammar.check_size(len(parsed.combinations) * len(seeds) * len(variants))
+        for variant in variants:
+            check_patch(scenario, variant, file, catalog.import_roots)
         device = choose_device(config)
         source = digest_of_sources(sources_of(scenario, catalog.import_roots))
         reseeded = resolve(config, file, seed=1)

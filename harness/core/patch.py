@@ -1,0 +1,100 @@
+"""A patch: a unified diff, the files that it stands for, and what `fix` knows of it."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from . import diffs
+from .errors import UsageError
+from .files import built_in_folders, is_engine, is_installed
+
+# From the best to the worst.
+Equivalence = Literal["exact", "except_at_singularity", "changes_function"]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """How far a change moves a step that was healthy without it, relatively."""
+
+    step: int
+    loss: float
+    gradient: float  # the norm of the difference, over the norm
+
+
+@dataclass(frozen=True)
+class Change:
+    """One rewrite that `fix` made."""
+
+    file: str
+    line: int
+    rule: str
+    equivalence: Equivalence
+    fault: str = ""  # the headline of the diagnosis that it answers
+    note: str = ""  # where it departs from the original
+    drift: Drift | None = None  # None if no healthy step could be compared
+
+
+@dataclass(frozen=True)
+class StoredPatch:
+    diff: str
+    changes: tuple[Change, ...] = ()  # if `fix` wrote it
+
+
+@dataclass(frozen=True)
+class Patch:
+    diff: str
+    roots: tuple[str, ...]  # the folders that its file names may start from
+
+    def sources(self) -> dict[str, bytes]:
+        """What each of its files would hold, by real path.
+
+        Raises:
+            UsageError: if it does not apply, or leaves a file that is no valid Python.
+        """
+        sources: dict[str, bytes] = {}
+        for diff in diffs.parse(self.diff):
+            file = self._file_of(diff)
+            before = sources.get(str(file), file.read_bytes() if diff.old_name else b"")
+            sources[str(file)] = diffs.apply(diff, before)
+        for path, source in sources.items():
+            _check_source(path, source)
+        return sources
+
+    def _file_of(self, diff: diffs.FileDiff) -> Path:
+        if diff.old_name is None:
+            places = [folder / diff.name for folder in _folders(self.roots)]
+            file = next((place for place in places if place.parent.is_dir()), places[0])
+            if file.exists():
+                raise UsageError(f"it adds {diff.name}, which exists. Make the patch anew")
+            return file.resolve()
+        # `diff -u a.py fixed.py` means the first name, and `diff -u a.py.orig a.py` the last.
+        names = sorted([diff.old_name, diff.name], key=lambda name: not name.endswith(".py"))
+        for file in (folder / name for name in names for folder in _folders(self.roots)):
+            if file.is_file():
+                return file.resolve()
+        raise UsageError(
+            f"there is no {names[0]} in {' or '.join(self.roots)}. Name files from there, as "
+            "`git diff` does"
+        )
+
+
+def _folders(roots: Sequence[str]) -> Iterator[Path]:
+    yield from map(Path, roots)
+    for root in roots:  # `git diff` names files from the top of the repository
+        yield from (folder for folder in Path(root).parents if (folder / ".git").exists())
+    yield from (folder.parent for folder in built_in_folders().values())
+
+
+def _check_source(path: str, source: bytes) -> None:
+    name = Path(path).name
+    if not path.endswith(".py"):
+        raise UsageError(f"it changes {name}, and only Python source can be patched. Leave it out")
+    if is_engine(path) or (is_installed(path) and "torch" in Path(path).parts):
+        raise UsageError(f"it changes {path}, which is loaded before any patch. Leave it out")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            compile(source, path, "exec", dont_inherit=True)
+    except (SyntaxError, ValueError) as error:
+        raise UsageError(f"it leaves {name} no valid Python: {error}. Correct it") from None
