@@ -20,6 +20,7 @@ class Origin:
     source: tuple[str, ...] = ()  # the lines up to and including `line`
     called_from: str | None = None  # the user's own line, if `file` belongs to a library
     caller_source: tuple[str, ...] = ()  # the lines up to and including that one
+    rank: int | None = None  # the global one, in a distributed job
 
     @property
     def site(self) -> str:
@@ -52,6 +53,20 @@ class Peak:
 
     module: str
     magnitude: str
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The part that each rank of a job had in its failure. One that is in no list was not heard."""
+
+    size: int
+    made: tuple[int, ...] = ()  # bad values of their own
+    received: tuple[int, ...] = ()  # only those of others
+    untraced: tuple[int, ...] = ()  # they failed too, and no replay says why
+
+    @property
+    def unheard(self) -> tuple[int, ...]:
+        return tuple(sorted({*range(self.size)} - {*self.made, *self.received, *self.untraced}))
 
 
 @dataclass(frozen=True)
@@ -93,6 +108,7 @@ class Diagnosis:
     given: tuple[str, ...] = ()  # what the user's code passed, if the op is deep within that call
     came_from: str | None = None  # the source of the 0, or other finite value, that broke the op
     logged_as: str | None = None  # under accumulation, the step and loss as a log counts them
+    ranks: Ranks | None = None
 
     @property
     def blames_data(self) -> bool:

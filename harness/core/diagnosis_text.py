@@ -4,8 +4,8 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from .diagnosis import Diagnosis, Element, Origin, RunWarning
-from .wording import counted
+from .diagnosis import Diagnosis, Element, Origin, Ranks, RunWarning
+from .wording import counted, named_ranks
 
 _WIDTH = 100
 _LABEL = 14
@@ -59,6 +59,7 @@ def sections(diagnosis: Diagnosis) -> list[tuple[str, Sequence[str]]]:
     element = diagnosis.element
     parts: list[tuple[str, Sequence[str | None]]] = [
         ("symptom", [diagnosis.symptom]),
+        ("ranks", _ranks(diagnosis.ranks) if diagnosis.ranks else ()),
         ("in your log", [diagnosis.logged_as]),
         ("given", diagnosis.given),
         ("value", [_value(element) if element else None]),
@@ -96,13 +97,24 @@ def _wrapped(entry: str, lead: str) -> Iterator[str]:
     yield from (indent + command for command in commands)
 
 
+def _ranks(ranks: Ranks) -> list[str]:
+    parts = {
+        "made bad values": ranks.made,
+        "only received them" if ranks.made else "made none in a replay": ranks.received,
+        "failed, and could not be traced": ranks.untraced,
+        "had reported nothing when the job stopped": ranks.unheard,
+    }
+    return [f"{named_ranks(some)} {part}" for part, some in parts.items() if some]
+
+
 def _place(origin: Origin) -> str:
+    on_rank = f" on rank {origin.rank}" * (origin.rank is not None)
     return {
         "data": f"bad data from {origin.op}",
         "forward": f"{origin.op} in the forward pass",
         "backward": f"the derivative of {origin.op} in the backward pass",
         "optimizer": f"{origin.op} in the optimizer update",
-    }[origin.phase]
+    }[origin.phase] + on_rank
 
 
 def _excerpt(origin: Origin) -> Iterator[str]:

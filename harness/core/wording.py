@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from itertools import groupby
 
 _CONTROL = re.compile(
     r"\x1b\[[0-?]*[ -/]*[@-~]"  # a colour or a cursor move
@@ -24,3 +25,12 @@ def listed(names: Iterable[object], most: int = 3) -> str:
     """`a, b, c and 2 more`."""
     distinct = list(dict.fromkeys(map(str, names)))
     return ", ".join(distinct[:most]) + f" and {len(distinct) - most} more" * (len(distinct) > most)
+
+
+def named_ranks(ranks: Sequence[int]) -> str:
+    """As in `ranks 0, 2-63`. They come in order."""
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda e: e[1] - e[0])
+    ]
+    spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(spans)}"

@@ -69,6 +69,7 @@ def diagnosis_tags(diagnosis: Diagnosis) -> dict[str, str]:
     if origin := diagnosis.origin:
         tags |= {"origin.phase": origin.phase, "origin.op": origin.op, "origin.site": origin.site}
         tags["origin.module"] = origin.module or ""
+        tags["origin.rank"] = None if origin.rank is None else str(origin.rank)
     return {key: value for key, value in tags.items() if value is not None}
 
 
