@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= scenario=renlu_vgg11 'seed=range(20)'
 
-.PHONY: run test test-slow lint dashboard bench install
+.PHONY: run test test-slow test-cuda lint dashboard bench install
 
 run: .venv/installed  ## Sweep 20 seeds of Renlu VGG11, naive against safe
 	$(BIN)/python -m harness $(ARGS)
@@ -15,6 +15,9 @@ test: lint  ## Lint, check types and imports, and run the tests
 
 test-slow: .venv/installed-dev  ## Run the tests that would take `make test` past ten minutes
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow
+
+test-cuda:  ## Run the CUDA tests and benchmarks. $(PYTHON) needs only torch, NumPy and pytest
+	$(PYTHON) -m tests.cuda
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

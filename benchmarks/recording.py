@@ -1,10 +1,11 @@
-"""The cost of recording a loop that is not ours. These need only torch and torchvision."""
+"""The cost of recording a loop that is not ours. These need only torch; VGG11, torchvision."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from runpy import run_path
 from statistics import median
 
@@ -21,6 +22,9 @@ def steps(device: str = "cpu") -> Iterator[Ratio]:
     stepper = run_path(str(PROJECT / "loops.py"))["stepper"]
     torch.set_num_threads(1)
     for name, count, target in [("MLP", 100, 1.4), ("transformer", 20, 1.15), ("VGG11", 10, 1.03)]:
+        if name == "VGG11" and not find_spec("torchvision"):
+            print("VGG11 is left out, as it needs torchvision.", file=sys.stderr)
+            continue
         # Both take turns on one model, so that they meet the same weights in the same memory.
         timed = partial(_milliseconds, stepper(name, device), count, device)
         ours, theirs = in_turns(40, partial(timed, harness.watch), partial(timed, nullcontext))

@@ -1,4 +1,7 @@
-"""Helpers that several test files share."""
+"""Helpers that several test files share.
+
+Each imports what it needs beyond torch as it is called, since `tests.cuda` runs without the rest.
+"""
 
 import json
 import os
@@ -12,15 +15,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
-from harness.cli.main import main
 from harness.store.location import Location
-from harness.store.model import Run
-from harness.store.reader import Reader
-from harness.sweep.planning.catalog import Catalog
-from harness.sweep.planning.composing import hydra_session
-from harness.sweep.planning.plan import plan
 
 ROOT = Path(__file__).parents[1]
 HARNESS = [sys.executable, "-m", "harness"]
@@ -43,6 +38,8 @@ class Done:
 
 def call_main(*words):
     """The command line, in this process. Its workers are real ones."""
+    from harness.cli.main import main
+
     handler, path = signal.getsignal(signal.SIGTERM), list(sys.path)
     try:
         return main([str(word) for word in words])
@@ -86,6 +83,10 @@ class Cli:
 
 
 def planned(*words, config_dir=None, device="cpu"):
+    from harness.sweep.planning.catalog import Catalog
+    from harness.sweep.planning.composing import hydra_session
+    from harness.sweep.planning.plan import plan
+
     catalog = Catalog.discover(config_dir)
     with hydra_session(catalog):
         return plan(words, catalog, lambda _: device).specs
@@ -106,13 +107,19 @@ def write_task(module="", init="pass"):
     Path("scenario/mine.yaml").write_text(scenario)
 
 
+def store_reader():
+    from harness.store.reader import Reader
+
+    return Reader(Location.current())
+
+
 def stored():
-    return Reader(Location.current()).runs()
+    return store_reader().runs()
 
 
 def losses():
     """Every stored run's losses as exact text, by variant and seed."""
-    reader = Reader(Location.current())
+    reader = store_reader()
     return {(r.variant, r.seed): repr(reader.curves(r).loss.tolist()) for r in reader.runs()}
 
 
@@ -131,6 +138,8 @@ def mlflow_runs(name="toy", view=1):
 def fake_run(
     variant="naive", seed=0, outcome="healthy", *, started=0, params=(), tags=(), **metrics
 ):
+    from harness.store.model import Run
+
     return Run(
         f"{variant}-{seed}-{started}",
         started,
@@ -151,6 +160,8 @@ def wait_until(condition, seconds=120):
 
 
 def assert_all_end(processes):
+    import psutil
+
     def is_gone(process):
         with suppress(psutil.NoSuchProcess):
             return process.status() == psutil.STATUS_ZOMBIE

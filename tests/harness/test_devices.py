@@ -5,8 +5,6 @@ import pytest
 
 from harness.sweep.launching import devices, launcher
 from harness.sweep.launching.workers import Worker
-from tests.devices import needs_gpu
-from tests.support import losses, stored
 
 
 @pytest.mark.parametrize(
@@ -53,22 +51,3 @@ def test_cpu_workers_follow_the_cores_that_the_process_may_use():
         assert len(devices.cpu_slots(None, threads=1)) == 1
     finally:
         os.sched_setaffinity(0, cores)
-
-
-@needs_gpu
-@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
-def test_a_cuda_sweep_repeats_and_is_diagnosed(project, cli, precision):
-    sweep = (
-        "scenario=toy",
-        "seed=0..1",
-        "+scenario.task.blank=0.9",
-        f"scenario.precision={precision}",
-    )
-    cli.ok(*sweep)
-    first = losses()
-    cli.ok(*sweep, "force=true", "hydra.launcher.runs_per_gpu=2")
-    assert losses() == first
-    assert {(run.tags["device"], run.tags.get("origin.op")) for run in stored()} == {
-        ("cuda", "sqrt"),
-        ("cuda", None),
-    }

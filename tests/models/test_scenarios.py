@@ -4,15 +4,14 @@ from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import pytest
-import torch
 
 import harness
 from harness.runners.task.run import run_task
 from harness.runners.task.trainer import Trainer
-from harness.sweep.planning.catalog import BUILT_IN
-from tests.support import planned
+from tests.devices import needs_gpu
+from tests.support import ROOT, planned
 
-NAMES = sorted(file.stem for file in BUILT_IN.glob("*.yaml"))
+NAMES = sorted(file.stem for file in ROOT.glob("conf/scenario/*.yaml"))
 # The op at fault, the line's text, and the phase.
 ORIGINS = {
     "renlu_vgg11": ("pow", "torch.relu(x) ** alpha", "forward"),
@@ -96,7 +95,7 @@ def test_the_loop_watching_and_tracing_change_no_bit(name):
     assert [step.loss for step in trainer.checker.recent] == plain_loop(False) == plain_loop(True)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 @pytest.mark.parametrize("name", ORIGINS)
 def test_cuda_runs_repeat(name):
     (spec,) = planned(f"scenario={name}", "variant=safe", "seed=0")
