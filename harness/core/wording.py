@@ -1,7 +1,7 @@
 """Small things about the text that users read."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 _CONTROL = re.compile(
