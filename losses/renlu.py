@@ -13,7 +13,7 @@ def masked(x: Tensor, alpha: float) -> Tensor:
     """Raise only the positive entries. This is the same function, so it overflows alike."""
     out = torch.relu(x).clone()
     positive = out > 0
-    out[positive] = out[positive] ** alpha
+    out[positive] = (out[positive] ** alpha).to(out.dtype)  # CUDA's autocast gives float32
     return out
 
 

@@ -89,7 +89,7 @@ class StepChecker:
         loss: Tensor | None,
         gradients: Named,
         buffers: Named,
-        scale: float = 1.0,
+        scale: Tensor | float = 1.0,
         other_gradients: Named | None = None,
         earlier_weights: Named | None = None,
         site: Hashable = None,
@@ -101,7 +101,9 @@ class StepChecker:
         The `site` of the call helps to tell a run's losses apart.
         """
         every = {**gradients, **other_gradients} if other_gradients else gradients
-        values = measure([*every.values(), *buffers.values()], loss)
+        extra = [scale] if isinstance(scale, Tensor) else []  # read in the same GPU sync
+        values = measure([*every.values(), *buffers.values(), *extra], loss)
+        scale = values.pop(len(every) + len(buffers)) if isinstance(scale, Tensor) else scale
         norms = values[: len(gradients)]
         if scale != 1:
             norms = [norm / scale for norm in norms] if scale else [math.nan] * len(norms)

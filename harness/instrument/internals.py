@@ -108,6 +108,11 @@ def has_own_step_hooks(optimizer: torch.optim.Optimizer) -> bool:
     return bool(getattr(optimizer, "_optimizer_step_pre_hooks", None))
 
 
+def loss_scale(scaler: Any) -> Tensor:
+    """That of a GradScaler that has scaled a loss. `get_scale()` would sync with the GPU."""
+    return scaler._get_scale_async()
+
+
 def is_loss_module(module: object) -> bool:
     return isinstance(module, nn.modules.loss._Loss)
 

@@ -68,8 +68,15 @@ UNPICKLE_MODULE = [Patch(nn.Module, "__setstate__")]
 SET_ANOMALY_MODE = [Patch(torch, "set_anomaly_enabled")]
 SET_SEED = [Patch(torch, "manual_seed"), Patch(torch.random, "manual_seed")]
 SET_GPU_SEED = [Patch(torch.cuda, "manual_seed"), Patch(torch.cuda, "manual_seed_all")]
-SEED_FROM_SYSTEM = [Patch(torch, "seed")]
+SEED_FROM_SYSTEM = [Patch(torch, "seed"), Patch(torch.random, "seed")]
+SEED_GPU_FROM_SYSTEM = [Patch(torch.cuda, "seed"), Patch(torch.cuda, "seed_all")]
 SAVE_FILE = [Patch(torch.serialization, "_open_zipfile_writer")]
+
+# Ops whose CUDA kernels are wrapped in a sweep, to make them deterministic.
+ATTENTION_BACKWARD = [
+    "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_flash_attention_backward",
+]
 
 
 @contextmanager

@@ -42,7 +42,7 @@ class LoopSteps:
         self.lookout = Lookout(registry, checker, recorder, self.guards, listener)
         self._registry, self._checker, self._recorder = registry, checker, recorder
         self._listener = listener
-        self._scaled: tuple[Any, float] | None = None
+        self._scaled: tuple[Any, Tensor] | None = None
         self._optimized: set[int] = set()
         self._trained: Named = {}  # the last step's weights
         self._others: Named = {}  # and its other leaves
@@ -66,7 +66,7 @@ class LoopSteps:
     def is_weight(self, leaf: Tensor) -> bool:
         return id(leaf) in self._optimized or isinstance(leaf, nn.Parameter)
 
-    def scaled(self, loss: Any, scale: float) -> None:
+    def scaled(self, loss: Any, scale: Tensor) -> None:
         self._scaled = loss, scale
 
     def before_backward(self, roots: list[Tensor]) -> None:
@@ -234,4 +234,5 @@ def _total(roots: list[Tensor]) -> Tensor:
     """The loss, as one scalar."""
     if len(roots) == 1 and roots[0].ndim == 0:
         return roots[0]
-    return sum((root.detach().float().sum().cpu() for root in roots), torch.zeros(()))
+    sums = (root.detach().float().sum().to(roots[0].device) for root in roots)
+    return sum(sums, torch.zeros(()))

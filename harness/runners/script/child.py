@@ -18,6 +18,7 @@ from ...instrument.registry import ModuleRegistry
 from ...replay.diagnose import Finding
 from ...replay.loop import LoopDiagnoser
 from ...replay.reproducer import save_evidence
+from ..determinism import make_deterministic
 from ..files.tracking import tracked
 from ..onset import mark_onset
 from ..patching import patched
@@ -57,6 +58,8 @@ class _WatchedScript:
         if request.journal:
             artifacts = Path(request.artifacts) if request.artifacts else None
             self._journal = stack.enter_context(Journal(Path(request.journal), artifacts))
+        if request.is_deterministic:
+            make_deterministic()
         if request.tracking:
             stack.enter_context(tracked(request.tracking))
         stack.enter_context(patched(request.patch))

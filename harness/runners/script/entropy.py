@@ -11,7 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...instrument.patches import SEED_FROM_SYSTEM, SET_GPU_SEED, SET_SEED, Patch, intercepted
+from ...instrument.patches import (
+    SEED_FROM_SYSTEM,
+    SEED_GPU_FROM_SYSTEM,
+    SET_GPU_SEED,
+    SET_SEED,
+    Patch,
+    intercepted,
+)
 from ..seeding import derive, seed_everything
 
 _GLOBAL_SEEDERS = [*SET_SEED, Patch(np.random, "seed"), Patch(random, "seed")]
@@ -31,7 +38,7 @@ def repeatable(seed: int, overrides: bool = False) -> Iterator[Seeding]:
     """
     seed_everything(seed)
     draws, seeding = count(), Seeding()
-    manual_seed = torch.manual_seed
+    manual_seed, seed_gpus = torch.manual_seed, torch.cuda.manual_seed_all
 
     def fresh_bits(*_: object) -> int:
         # Forked workers must not all draw alike.
@@ -57,6 +64,7 @@ def repeatable(seed: int, overrides: bool = False) -> Iterator[Seeding]:
         stack.enter_context(intercepted([Patch(np.random.bit_generator, "randbits")], fresh_bits))
         stack.enter_context(intercepted([Patch(random.Random, "seed")], seed_python))
         stack.enter_context(intercepted(SEED_FROM_SYSTEM, reseed_torch))
+        stack.enter_context(intercepted(SEED_GPU_FROM_SYSTEM, lambda _: seed_gpus(fresh_bits())))
         stack.enter_context(intercepted(_SEEDERS, set_seed))
         if overrides:
             stack.enter_context(intercepted(_GLOBAL_SEEDERS + SET_GPU_SEED, mix_seed))

@@ -20,6 +20,7 @@ class Request:
     trace_from: int | None = None
     keep_going: bool = False
     overrides_seed: bool = False
+    is_deterministic: bool = False  # whether to ask torch for GPU kernels that repeat
     tracking: Tracking | None = None
     patch: Patch | None = None
 

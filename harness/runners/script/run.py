@@ -51,6 +51,7 @@ def request_for(spec: RunSpec, run_dir: Path) -> Request:
         spec.seed,
         program.is_module,
         overrides_seed=config.override_seed,
+        is_deterministic=spec.device == "cuda",
         patch=spec.patch,
     )
 

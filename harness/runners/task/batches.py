@@ -1,7 +1,7 @@
 """Drawing batches, and taking them apart."""
 
 import copy
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, MutableMapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
@@ -31,9 +31,14 @@ def to_device(batch: Any, device: torch.device) -> Any:
     def moved(leaf: Any) -> Any:
         if hasattr(leaf, "to"):
             return leaf.to(device)
-        if isinstance(leaf, Mapping):  # of a kind that torch does not know
+        if isinstance(leaf, MutableMapping | list):  # of a subclass, which torch takes for a leaf
+            items = list(leaf.items() if isinstance(leaf, Mapping) else enumerate(leaf))
+            leaf = copy.copy(leaf)
+            for key, value in items:
+                leaf[key] = to_device(value, device)
+        elif isinstance(leaf, Mapping):
             return to_device(dict(leaf), device)
-        if is_dataclass(leaf) and not isinstance(leaf, type):
+        elif is_dataclass(leaf) and not isinstance(leaf, type):
             leaf = copy.copy(leaf)
             for field in fields(leaf):
                 object.__setattr__(leaf, field.name, to_device(getattr(leaf, field.name), device))

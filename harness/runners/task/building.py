@@ -4,7 +4,6 @@ This follows Hydra's conventions without Hydra, whose partials are slow and woul
 the user's code and its ops in every stack.
 """
 
-import os
 import pkgutil
 from functools import cache, partial
 from importlib import import_module
@@ -13,6 +12,7 @@ from typing import Any
 import torch
 
 from ...core.scenario import Scenario, targets
+from ..determinism import make_deterministic
 from ..seeding import seed_everything
 
 _SPECIAL = {"_target_", "_partial_", "_args_", "_convert_", "_recursive_"}
@@ -37,7 +37,8 @@ def build(node: Any, *args: Any) -> Any:
 def import_task(config: Scenario, device: str) -> None:
     """Import the task's own module. What that sets in torch holds for the rest of the process."""
     assert config.task
-    _make_deterministic(device)
+    if device == "cuda":
+        _set_up_cuda()
     torch.set_num_threads(config.threads)
     import_targets({"_target_": config.task["_target_"]})
 
@@ -67,10 +68,9 @@ def locate(target: str) -> Any:
 
 
 @cache
-def _make_deterministic(device: str) -> None:
-    if device == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
+def _set_up_cuda() -> None:
+    make_deterministic()
+    torch.backends.cudnn.allow_tf32 = False  # or float32 convolutions keep 10 bits of mantissa
 
 
 @cache  # seeding takes milliseconds

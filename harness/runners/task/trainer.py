@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ...core.diagnosis import Diagnosis
 from ...core.journal import Step
 from ...core.scenario import Scenario
+from ...instrument import internals
 from ...instrument.checks import Onset, StepChecker, Subject
 from ...instrument.exceptions import bad_values_read, may_come_from_nan
 from ...instrument.leaves import gradients_of
@@ -83,7 +84,13 @@ class Trainer:
         """Train on the drawn batch. An exception that a NaN may have caused is an onset too."""
         self._before_step = RandomState.save(), self._state.save()
         try:
-            return self._check_gradients(self.differentiate()) or self._check_update()
+            onset = self._check_gradients(self.differentiate())
+            if onset and onset.subject is Subject.GRADIENT and onset.scale > 1:
+                self._skip(onset)
+                return None
+            if onset:
+                self.checker.record_failure(onset)
+            return onset or self._check_update()
         except Exception as error:
             if not may_come_from_nan(error):
                 raise
@@ -111,15 +118,12 @@ class Trainer:
         (self.scaler.scale(loss) if is_scaled else loss).backward()
         return loss
 
-    def update(self) -> bool:
-        """Return whether it was made, and not skipped by the loss scaler."""
+    def update(self) -> None:
         if self.config.clip_grad_norm is not None:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.weights.all.values(), self.config.clip_grad_norm)
-        scale = self.scaler.get_scale()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        return self.scaler.get_scale() >= scale
 
     def rewind(self) -> None:
         """Undo what the last step did ahead of its update, as far as that was kept."""
@@ -193,24 +197,21 @@ class Trainer:
     def _check_gradients(self, loss: Tensor) -> Onset | None:
         if self.checker.steps == 0:  # lazy modules have only now made their tensors
             self._take_stock()
-        onset = self.checker.after_backward(
+        return self.checker.after_backward(
             loss.squeeze() if loss.ndim else loss,
             gradients_of(self.weights.all),
             self.registry.buffers(),
-            self.scaler.get_scale(),
+            internals.loss_scale(self.scaler) if self.scaler.is_enabled() else 1.0,
         )
-        if onset and onset.subject is Subject.GRADIENT and onset.scale > 1:
-            skips = self.checker.damage.skips
-            found = self.explain_skip(onset) if skips.wants_origin else None
-            skips.add(Skip.SCALER, onset.step, 1, found)
-            return None
-        if onset:
-            self.checker.record_failure(onset)
-        return onset
+
+    def _skip(self, onset: Onset) -> None:
+        skips = self.checker.damage.skips
+        found = self.explain_skip(onset) if skips.wants_origin else None
+        skips.add(Skip.SCALER, onset.step, 1, found)
+        self.update()  # in which the scaler only lowers its scale
 
     def _check_update(self) -> Onset | None:
-        if not self.update():
-            return None
+        self.update()
         if onset := self.checker.after_update(self.weights.finite):
             return onset
         self.checker.damage.after_update(self.optimizer, self.checker.recent[-1], self.registry)
