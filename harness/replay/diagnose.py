@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core.diagnosis import Diagnosis, Origin
 from ..core.errors import describe
+from ..core.magnitudes import Magnitudes
 from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker, Subject
 from ..instrument.norms import is_finite
@@ -15,7 +16,6 @@ from ..tracing.attribution import Suspect, suspects, untraced
 from ..tracing.births import Birth, Cause
 from ..tracing.course import Course
 from ..tracing.culprits import Evidence, culprits_of
-from ..tracing.focus import Focus
 from ..tracing.tracer import Tracer
 from .comparison import Agreement, Summary, compare, is_close, summarize
 from .experiments import Trial, choose_origin
@@ -41,6 +41,7 @@ class Finding:
     diagnosis: Diagnosis
     birth: Birth | None = None  # at the origin
     batch: object = None
+    magnitudes: Magnitudes | None = None
 
 
 @dataclass(frozen=True)
@@ -69,8 +70,7 @@ def diagnose(
     with internals.unobserved():
         live = [summarize(tensor) for tensor in onset.tensors[:_MOST_COMPARED]]
 
-    def observe(focus: Focus | None = None) -> _Observation:
-        tracer = Tracer(registry, focus=focus)
+    def observe(tracer: Tracer) -> _Observation:
         with step.replay(tracer) as replay, internals.unobserved():
             return _observe(replay, tracer, onset, live, checker)
 
@@ -84,7 +84,7 @@ def diagnose(
 
     watched = untraced(onset, checker)
     try:
-        seen = observe()
+        seen = observe(Tracer(registry))
         origins = [suspect.focus.origin for suspect in seen.suspects if suspect.focus]
         if seen.needs_proof and not (origins and experiment(origins) is Trial.GETS_FURTHER):
             return None
@@ -93,7 +93,7 @@ def diagnose(
         chosen = choose_origin([s.diagnosis for s in seen.suspects], experiment, seen.hidden)
         # State that could not be put back shows in a second replay, which it changes again.
         focus = next(s.focus for s in seen.suspects if s.diagnosis.origin == chosen.origin)
-        again = observe(focus).suspects
+        again = observe(focused := Tracer(registry, focus=focus)).suspects
         if len(again) != len(seen.suspects) or not all(map(_is_alike, again, seen.suspects)):
             raise NotRepeatable("two replays of it fail in different ways")
     except _NotNonFinite:
@@ -106,7 +106,8 @@ def diagnose(
             watched.noting(f"A replay of the step did not reproduce the failure, since {why}.")
         )
     fuller = next(s for s in again if s.diagnosis.origin == chosen.origin)
-    return Finding(fuller.diagnosis.noting(*chosen.notes, *seen.notes), fuller.birth, seen.batch)
+    diagnosis, sizes = fuller.diagnosis.noting(*chosen.notes, *seen.notes), focused.magnitudes
+    return Finding(diagnosis, fuller.birth, seen.batch, sizes.summary() if sizes else None)
 
 
 def diagnose_traced(onset: Onset, checker: StepChecker, tracer: Tracer) -> Finding | None:

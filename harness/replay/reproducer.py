@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import artifacts
+from ..core import artifacts, records
 from ..core.diagnosis import Diagnosis
 from ..core.diagnosis_text import headline
 from ..instrument import internals
@@ -20,9 +20,11 @@ _MOST_INLINE = 64  # elements of a tensor that is written out in the script
 
 
 def save_evidence(finding: Finding, folder: Path) -> None:
-    """Write those of the batch, the script and its operands that there are."""
+    """Write those of the batch, the magnitudes, the script and its operands that there are."""
     if finding.batch is not None:
         torch.save(finding.batch, folder / artifacts.BATCH)
+    if finding.magnitudes:
+        records.save(finding.magnitudes, folder / artifacts.MAGNITUDES)
     for call in finding.birth.calls if finding.birth and finding.diagnosis.origin else ():
         # A derivative may be bad only where the gradient from above is 0.
         for upstream in ("ones_like", "zeros_like") if call.differentiated else ("",):

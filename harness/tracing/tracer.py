@@ -23,6 +23,7 @@ from .forward_calls import ForwardCall, HiddenNodes
 from .kernel_calls import KernelCall, call_behind, kernel_call
 from .lineage import Lineage
 from .locator import Locator
+from .magnitudes import MagnitudeLog
 from .marks import Marks
 from .ops import Op, floats_in, is_bad, is_readable, op_of
 from .propagation import Accounting
@@ -51,6 +52,7 @@ class Tracer(internals.DispatchMode):
         self.last_cast: Tensor | None = None  # non-finite values that this step made integers of
         self.healed: set[Origin] = set()
         self.mishaps: list[str] = []
+        self.magnitudes = MagnitudeLog(focus.origin) if focus else None
         self._heal = heal
         self._inspector = Inspector(focus, self.locator) if focus else None
         self._before_forward = True
@@ -142,6 +144,10 @@ class Tracer(internals.DispatchMode):
         if self._inspector:
             for result in filter(is_readable, [*tensors_in(returned), *written]):
                 self._inspector.after_op(op, call_behind(result, op, call, before, results), result)
+        if self.magnitudes and results and not op.leaves_uninitialised:
+            # A forward kernel's other results are its statistics and workspace.
+            for result in results if internals.running_node() or op.is_listwise else results[:1]:
+                self.magnitudes.add(result, *self.locator.site(op))
 
     def _expect_nodes(
         self, op: Op, call: KernelCall, before: dict[int, Tensor], results: list[Tensor]

@@ -1,0 +1,73 @@
+"""Measuring a replay's activations and gradients, line by line."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from ..core.diagnosis import Origin, Phase
+from ..core.magnitudes import Magnitude, Magnitudes
+from ..instrument.norms import has_nan
+from ..instrument.roles import Role
+from .sites import Site
+from .values import Values, dtype_name
+
+_MOST_LINES = 400
+
+
+class MagnitudeLog:
+    def __init__(self, origin: Origin) -> None:
+        self._origin = origin
+        self._lines: list[Magnitude] = []
+        self._last_key: object = None
+        self._has_origin = False
+
+    def add(self, result: Tensor, site: Site, phase: Phase) -> None:
+        if site.place is None or site.context is Role.CHECKING or not result.numel():
+            return
+        is_same_pass = (phase == "backward") == (self._origin.phase == "backward")
+        is_at_origin = is_same_pass and site.is_at(self._origin)
+        line = _measured(result, site, phase)
+        is_in_module = site.module == self._origin.module
+        if is_at_origin and is_in_module and line.non_finite and not self._has_origin:
+            line, self._has_origin = replace(line, is_origin=True), True
+        key = phase, site.module, site.place, is_at_origin
+        if key == self._last_key:
+            line = _merged(self._lines.pop(), line)
+        self._lines.append(line)
+        self._last_key = key
+
+    def summary(self) -> Magnitudes:
+        """In a deep or unrolled model, each entry stands for several lines in a row."""
+        size = max(1, math.ceil(len(self._lines) / _MOST_LINES))
+        starts = range(0, len(self._lines), size)
+        return Magnitudes(tuple(reduce(_merged, self._lines[at : at + size]) for at in starts))
+
+
+def _measured(result: Tensor, site: Site, phase: Phase) -> Magnitude:
+    values = Values.of(result)
+    return Magnitude(
+        phase,
+        site.module,
+        site.op,
+        str(site.place),
+        None if values.bad == result.numel() else values.peak,
+        ("NaN" if has_nan(result) else "inf") if values.bad else None,
+        dtype_name(result.dtype),
+        torch.finfo(result.dtype).max,
+    )
+
+
+def _merged(first: Magnitude, second: Magnitude) -> Magnitude:
+    both = first, second
+    narrowest = min(both, key=lambda line: line.limit)
+    kinds = {line.non_finite for line in both}
+    return replace(
+        first if first.is_origin else second,
+        largest=max((line.largest for line in both if line.largest is not None), default=None),
+        non_finite=next((kind for kind in ("NaN", "inf") if kind in kinds), None),
+        dtype=narrowest.dtype,
+        limit=narrowest.limit,
+    )
