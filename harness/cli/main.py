@@ -86,6 +86,7 @@ def _sweep_parser() -> argparse.ArgumentParser:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
     _add_config_dir(parser)
     parser.add_argument("--cfg", choices=["job"], help="print the resolved scenario; run nothing")
+    parser.add_argument("--expect", metavar="SETTINGS", help="warn if the fingerprint is another")
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
     return parser
 

@@ -25,6 +25,8 @@ def run(options: Namespace) -> int:
     check_writable(options.json)
     reader = Reader(Location.current())
     stored = reader.find(options.run_id)
+    if not stored.id.startswith(options.run_id):
+        say(f"Run {options.run_id} has been replaced by {stored.id}, which repeated it.")
     if not stored.is_counted:
         raise UsageError(f"run {stored.id} is {stored.outcome}, so it has no step to replay.")
     spec = _spec(reader, stored, options.config_dir)

@@ -35,7 +35,8 @@ def run(options: Namespace) -> int:
         if options.cfg:
             return _print_config(planned.specs[0])
         warm_up()
-        return _sweep(planned, location)
+        expecting = replace(planned.options, expected=options.expect)
+        return _sweep(replace(planned, options=expecting), location)
 
 
 def _sweep(plan: "Plan", location: Location) -> int:

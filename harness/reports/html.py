@@ -48,7 +48,7 @@ def parts() -> Any:
 
 def commands(run: Run) -> list[str]:
     """How to repeat a run, and to replay its failure."""
-    lines = [run.tags["command"]] if "command" in run.tags else []
+    lines = [f"{run.tags['command']} --expect {run.settings}"] if "command" in run.tags else []
     if run.failed:
         lines.append(f"python -m harness replay {run.id}")
     if "cured" in run.tags:

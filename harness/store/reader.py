@@ -12,6 +12,7 @@ from ..core.diagnosis import Diagnosis
 from ..core.diffs import as_bytes
 from ..core.errors import StoreError, UsageError
 from ..core.inputs import Inputs
+from ..core.magnitudes import Magnitudes
 from ..core.patch import StoredPatch
 from ..core.runs import RunSpec, Sources
 from .client import explained
@@ -69,16 +70,21 @@ class Reader:
         return {name: Request.from_tags(name, tags) for name, tags in experiments if TAG in tags}
 
     def find(self, run_id: str) -> Run:
-        """The run whose id starts with `run_id`."""
-        matches = [run for run in self.runs() if run_id and run.id.startswith(run_id)]
+        """The run whose id starts with `run_id`.
+
+        One that has been replaced is still found. Once its files are pruned, or if it had no
+        result, its id stands for the run that took its place.
+        """
+        runs = self.runs()
+        matches = _starting_with(run_id, runs) or _starting_with(run_id, self.replaced())
         if len(matches) > 1:
             raise UsageError(f"{len(matches)} run ids start with {run_id}. Give more of it.")
         if not matches:
-            raise UsageError(
-                f"there is no run {run_id!r} in {self.location}. `runs` lists them; a run that "
-                "was repeated has a new id."
-            )
-        return matches[0]
+            raise UsageError(f"there is no run {run_id!r} in {self.location}. `runs` lists them.")
+        found = matches[0]
+        if found in runs or (found.is_counted and self.artifact(found, artifacts.SPEC)):
+            return found
+        return next((run for run in runs if run.key == found.key), found)
 
     def curves(self, run: Run) -> Curves:
         import numpy as np
@@ -107,6 +113,9 @@ class Reader:
 
     def diagnosis(self, run: Run) -> Diagnosis | None:
         return self._record(Diagnosis, run, artifacts.DIAGNOSIS)
+
+    def magnitudes(self, run: Run) -> Magnitudes | None:
+        return self._record(Magnitudes, run, artifacts.MAGNITUDES)
 
     def spec(self, run: Run) -> RunSpec | None:
         return self._record(RunSpec, run, artifacts.SPEC)
@@ -158,6 +167,10 @@ class Reader:
             return records.load(kind, file) if file else None
         except ValueError as error:
             raise _damaged(run, name) from error
+
+
+def _starting_with(run_id: str, runs: list[Run]) -> list[Run]:
+    return [run for run in runs if run_id and run.id.startswith(run_id)]
 
 
 def _damaged(run: Run, name: str) -> UsageError:

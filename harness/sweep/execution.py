@@ -72,7 +72,7 @@ def sweep(
             writer.mark_requested(member, str(now))
     if listener:
         listener = Cautions(listener, stored)
-        for warning in [*warnings, *_unchecked(ended.values())]:
+        for warning in [*warnings, *_unchecked(ended.values()), *_unexpected(options, specs)]:
             listener.warn(warning)
         for note in dict.fromkeys(_edits(pools.values())):
             listener.note(note)
@@ -131,6 +131,15 @@ def _unchecked(reused: Iterable[Run]) -> Iterator[str]:
         yield (
             f"the release that made {counted(count, 'stored run')} did not record which files "
             "they read. If any but their Python sources has changed since, use force=true."
+        )
+
+
+def _unexpected(options: Options, specs: Sequence[RunSpec]) -> Iterator[str]:
+    if options.expected and (others := {spec.settings for spec in specs} - {options.expected}):
+        yield (
+            f"this does not repeat the stored run. Its settings were [{options.expected}], and the "
+            f"scenario's YAML, code or data now give [{listed(sorted(others))}]. Undo the edit to "
+            "repeat it."
         )
 
 

@@ -1,15 +1,18 @@
 """Diagnoses in sweeps, and replay."""
 
 import json
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
 
+from harness.reports.html import commands
+from harness.runners.task import snapshots
 from harness.store.location import Location
 from harness.store.reader import Reader
-from tests.support import stored
+from tests.support import store_reader, stored
 
 FAILING = "scenario=toy", "seed=0", "variant=naive", "+scenario.task.blank=0.03"
 
@@ -84,6 +87,35 @@ def test_a_sweep_stores_the_batch_and_a_reproducer(project, cli):
     assert "aten.sqrt" in artifact(run, "repro.py").read_text()
     cli("replay", run.id, "--save", "report")
     assert Path("report/repro.py").read_text() == artifact(run, "repro.py").read_text()
+
+
+def test_the_failing_step_is_measured_line_by_line(project, cli):
+    lines = store_reader().magnitudes(run := sweep_one(cli, *FAILING)).lines
+    batch = torch.load(artifact(run, "batch.pt"), weights_only=True)
+    weight = snapshots.load(artifact(run, "step.pt")).tensors["layer.weight"]
+    assert (lines[0].module, lines[0].dtype, lines[0].non_finite) == ("layer", "float32", None)
+    assert lines[0].largest == pytest.approx((batch @ weight.T).abs().max().item())
+    assert lines[0].limit == torch.finfo().max
+    (origin,) = [line for line in lines if line.is_origin]
+    assert origin is next(line for line in lines if line.non_finite)
+    assert (origin.phase, origin.op, origin.site) == ("backward", "sqrt", "toy.py:15")
+    assert (lines[-1].phase, lines[-1].module, lines[-1].non_finite) == ("backward", "layer", "NaN")
+
+
+def test_the_commands_of_a_run_can_be_pasted_in_order(project, cli):
+    run = sweep_one(cli, *FAILING)
+    repeat, replay, cure = (shlex.split(line)[3:] for line in commands(run))
+    assert "warning" not in cli.ok(*repeat).err
+    assert stored()[0].id != run.id
+    assert "sqrt" in cli(*replay).out
+    cli.ok("prune")
+    cured = cli.ok(*cure)
+    assert "safe cures" in cured.out
+    assert f"replaced by {stored()[0].id}" in cured.err
+
+    file = Path("scenario/toy.yaml")
+    file.write_text(file.read_text().replace("1.0e-2", "2.0e-2"))
+    assert "warning: this does not repeat the stored run" in cli.ok(*repeat).err
 
 
 def test_a_variant_that_changes_the_optimizer_can_cure(project, cli):

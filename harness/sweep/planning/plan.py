@@ -27,6 +27,7 @@ class Options:
     force: bool = False  # repeat runs that have already ended
     limits: Limits = field(default_factory=Limits)
     runs_per_gpu: int = 1
+    expected: str | None = None  # the fingerprint of a stored run that is being repeated
     # Hydra's whole configuration, if it names a launcher other than this machine's pool.
     # Such a launcher works only within `hydra_session`.
     hydra_launcher: DictConfig | None = None
