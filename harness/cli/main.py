@@ -29,6 +29,7 @@ _COMMANDS = {
     "list": "show the scenarios",
     "new": "write a scenario to start from, or one for your script",
     "probe": "find the inputs at which a scenario's op breaks",
+    "threshold": "find the value of a setting at which runs begin to fail",
     "report": "print failure rates and verdicts from the store",
     "runs": "list the stored runs",
     "prune": "free the files of runs that were replaced",
@@ -57,7 +58,7 @@ def main(argv: list[str]) -> int:
         return 2
     except KeyboardInterrupt:
         resume = " The runs that ended are kept, and the same command makes the rest."
-        say("Interrupted." + resume * (command == "sweep"))
+        say("Interrupted." + resume * (command in ("sweep", "threshold")))
         return 130
     return status
 
@@ -67,7 +68,9 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
     at = 2 if argv[:1] in (["--config-dir"], ["-cd"]) else 0
     word = argv[at] if len(argv) > at else ""
     if word in _COMMANDS:
-        options = _command_parser(word).parse_args(argv[:at] + argv[at + 1 :])
+        parser = _command_parser(word)
+        parse = parser.parse_intermixed_args if word == "threshold" else parser.parse_args
+        options = parse(argv[:at] + argv[at + 1 :])
         if word == "new" and options.words is not None:
             options.explain = _command_parser("explain").parse_args(options.words)
         return word, options
@@ -113,6 +116,11 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
             add("name", help="the scenario")
             add("overrides", nargs="*", metavar="KEY=VALUE", help="as in a sweep")
             add("--curves", action="store_true", help=argparse.SUPPRESS)  # for the dashboard
+        case "threshold":
+            add("overrides", nargs="*", metavar="KEY=VALUE", help="with one KEY=LOW..HIGH")
+            add("--log", action="store_true", help="search on a log scale")
+            add("--runs", type=int, default=45, metavar="N", help="the most for each variant (45)")
+            add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
         case "report":
             add("--scenario", metavar="NAME", action="append", help="only this one; repeatable")
             add("--variant", metavar="NAME", action="append", help="only this one; repeatable")

@@ -33,10 +33,16 @@ class Display:
     def starting(self, runs: int, skipped: int, location: Location) -> None:
         already = f" {skipped} already ended; force=true repeats ended runs." if skipped else ""
         self._console.print(Text(f"{counted(runs, 'run')} to make, into {location}.{already}"))
+        self._count_to(runs)
+
+    def _count_to(self, runs: int) -> None:
         self._total = runs
         self._bar.reset(self._task, total=runs)
         if runs and self._console.is_terminal:
             self._live.start()
+
+    def _name(self, spec: RunSpec) -> str:
+        return spec.name
 
     def close(self) -> None:
         self._live.stop()
@@ -46,7 +52,7 @@ class Display:
             self.warn(f"{trouble} Results wait on disk meanwhile.")
         self._store_is_down = trouble is not None
         if self._console.is_terminal:
-            lines = [Text(f"  {spec.name}  step {done}", "dim") for spec, done in steps]
+            lines = [Text(f"  {self._name(spec)}  step {done}", "dim") for spec, done in steps]
             self._live.update(Group(self._bar, *lines[:_MOST_SHOWN]), refresh=True)
 
     def ended(self, spec: RunSpec, result: RunResult) -> None:
@@ -55,7 +61,7 @@ class Display:
         count = f"[{self._ended:>{len(str(self._total))}}/{self._total}]"
         outcome = (result.outcome, _STYLES.get(result.outcome, ""))
         details = _detail(result), (_warnings(result), "yellow")
-        self._console.print(Text.assemble(f"{count} {spec.name}: ", outcome, *details))
+        self._console.print(Text.assemble(f"{count} {self._name(spec)}: ", outcome, *details))
 
 
 def _detail(result: RunResult) -> str:

@@ -50,6 +50,7 @@ def run(options: Namespace) -> int:
 def _show(reader: Reader, runs: list[Run], options: Namespace) -> None:
     from ..reports import console, summary, tables, versions
     from ..reports.groups import grouped
+    from ..reports.series import series_in
 
     groups = grouped(runs)
     across = versions.named(groups, options.compare or ())
@@ -64,7 +65,9 @@ def _show(reader: Reader, runs: list[Run], options: Namespace) -> None:
         options.html.write_text(page(reader, groups, pair, across), encoding="utf-8")
         say(f"Wrote {options.html}.")
     else:
-        console.print_report(groups, pair)
+        searched = {group.scenario for group in groups if group.is_searched}
+        series = series_in(reader, [group for group in groups if group.scenario in searched])
+        console.print_report(groups, pair, series)
         if across:
             console.print_across(across, "On the same seeds")
 

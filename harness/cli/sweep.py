@@ -4,6 +4,7 @@ import sys
 from argparse import Namespace
 from contextlib import closing
 from dataclasses import replace
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from ..core.runs import COUNTED, RunSpec
@@ -46,7 +47,7 @@ def _sweep(plan: "Plan", location: Location) -> int:
     with closing(Display()) as display:
         result = sweep(plan.specs, plan.options, location, display)
 
-    from ..reports.console import print_across, print_report
+    from ..reports.console import print_across, print_sweep
     from ..reports.groups import grouped
     from ..reports.versions import before_and_after
     from ..store.reader import Reader
@@ -55,7 +56,8 @@ def _sweep(plan: "Plan", location: Location) -> int:
     if result.earlier:  # they take their labels from the whole store, as in `report`
         everything = {(g.scenario, g.settings): g for g in grouped(Reader(location).runs())}
         groups = [replace(everything[g.runs[0].pool], variants=g.variants) for g in groups]
-    print_report(groups)
+    for _, together in groupby(groups, key=lambda group: group.scenario):
+        print_sweep(list(together))
     for group in groups:
         if earlier := result.earlier.get(group.runs[0].pool):
             across = before_and_after(everything[earlier[0].pool], group)

@@ -88,8 +88,6 @@ def without(config: Config, key: str) -> Config:
     parent, _, name = key.rpartition(".")
     if isinstance(node := setting(copy, parent), dict):
         node.pop(name, None)
-    elif setting(copy, key) is not None:
-        node[int(name)] = None
     return copy
 
 

@@ -1,15 +1,18 @@
 """The report in a terminal."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from ..store.model import Run
+from .by_value import ByValue
 from .comparison import Comparison, comparisons
-from .groups import Group
+from .groups import Group, variant_order
+from .series import Series
 from .summary import Summary, summaries
 from .tables import cells, remarks
 from .versions import Across
@@ -26,16 +29,56 @@ def plain_console() -> Console:
     return console
 
 
-def print_report(groups: Sequence[Group], pair: tuple[str, str] | None = None) -> None:
-    console = plain_console()
+def print_report(
+    groups: Sequence[Group], pair: tuple[str, str] | None = None, series: Sequence[Series] = ()
+) -> None:
+    """Each sweep as it ended. The values that a search tried get one table, from `series`."""
+    searches = [each for each in series if each.is_searched]
+    folded = {group for each in searches for group in each.groups.values() if group.is_searched}
+    sweeps: dict[object, list[Group]] = defaultdict(list)
     for group in groups:
+        if group not in folded:
+            sweeps[group.scenario, group.requested or group.settings].append(group)
+    for each in searches:
+        _print_by_value(plain_console(), ByValue.along(each))
+    for together in sweeps.values():
+        print_sweep(together, pair)
+
+
+def print_sweep(groups: Sequence[Group], pair: tuple[str, str] | None = None) -> None:
+    """The groups of one scenario. Several end in one table, in the order of their values."""
+    console, by_value = plain_console(), ByValue.of(groups)
+    for group in by_value.groups:
         rows = summaries([group])
         console.print(f"\n{group.scenario} {group.label}", style="bold", soft_wrap=True)
-        console.print(_table(rows))
+        if len(groups) == 1:
+            console.print(_table([cells(row) for row in rows]))
         _print_verdicts(console, comparisons(group, pair))
         for row in rows:
             for line in _details(row, group):
                 console.print(line, soft_wrap=True)
+    if len(groups) > 1:
+        _print_by_value(console, by_value)
+
+
+def print_search(groups: Sequence[Group]) -> None:
+    """The runs at each value, and then what they have in common."""
+    if not groups:
+        return
+    console = plain_console()
+    _print_by_value(console, ByValue.of(groups, is_search=True))
+    every = [run for group in groups for run in group.runs]
+    names = sorted({run.variant for run in every}, key=variant_order)
+    pooled = replace(groups[0], variants={v: [r for r in every if r.variant == v] for v in names})
+    for row in summaries([pooled]):
+        # A rate over several values means nothing, and so neither does its range.
+        for line in _details(replace(row, errors=0, unfinished=0), pooled):
+            console.print(line, soft_wrap=True)
+
+
+def _print_by_value(console: Console, by_value: ByValue) -> None:
+    console.print(f"\n{by_value.title}", style="bold", soft_wrap=True)
+    console.print(_table(by_value.rows, len(by_value.columns) + 1))
 
 
 def print_runs(groups: Sequence[Group]) -> None:
@@ -74,14 +117,16 @@ def _print_verdicts(console: Console, found: Sequence[Comparison]) -> None:
             console.print(f"  {line}", soft_wrap=True)
 
 
-def _table(rows: Sequence[Summary]) -> Table:
+def _table(rows: Sequence[dict[str, str]], names: int = 1) -> Table:
+    """The first `names` columns say what a row is."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     # The rest already fills 80 columns.
-    headings = [name for name in cells(rows[0]) if name != "warned" or any(r.warned for r in rows)]
+    optional = ["warned", *["errors"] * (names > 1)]
+    headings = [h for h in rows[0] if h not in optional or any(row[h] != "0" for row in rows)]
     for number, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if number else "left", overflow="fold")
+        table.add_column(heading, justify="left" if number < names else "right", overflow="fold")
     for row in rows:
-        table.add_row(*map(cells(row).get, headings))
+        table.add_row(*map(row.get, headings))
     return table
 
 

@@ -17,6 +17,8 @@ from ..sweep.freshness import Record
 from ..sweep.planning.fingerprint import fingerprint
 from .groups import Group, variant_order
 
+_NUMBER = re.compile(r"-?\d+\.?\d*(?:e[-+]?\d+)?")
+
 
 @dataclass(frozen=True, eq=False)
 class Series:
@@ -32,6 +34,12 @@ class Series:
     def variants(self) -> list[str]:
         names = {name for value in self.groups for name in self.runs_at(value)}
         return sorted(names, key=variant_order)
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether a search along its key made some of its runs."""
+        keys = {run.tags.get("search") for group in self.groups.values() for run in group.runs}
+        return any(f"{key}.".startswith(f"{self.key}.") for key in keys)
 
     @property
     def label(self) -> str:
@@ -86,10 +94,10 @@ def shown(value: Any) -> str:
     return "null" if value is None else str(value)
 
 
-def numerically(value: str) -> tuple[float, str]:
-    """A sort key that puts numbers in their order, and text after them."""
+def numerically(value: str) -> tuple[float, list[float], str]:
+    """A sort key. Numbers come first, and then text and lists, by the numbers in them."""
     number = _number(value)
-    return math.inf if number is None else number, value
+    return math.inf if number is None else number, [*map(float, _NUMBER.findall(value))], value
 
 
 def _number(text: str) -> float | None:

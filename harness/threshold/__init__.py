@@ -1,0 +1,1 @@
+"""Searching one numeric setting for the value at which runs begin to fail, or to stall."""

@@ -1,0 +1,80 @@
+"""A search's findings for each variant, and their JSON."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..reports.groups import variant_order
+from .findings import Finding, Shift, finding, shift
+from .posterior import FALLING, RARE, RISING, total
+from .question import Question
+from .response import failing, stalling
+from .search import Search
+
+_DIRECTIONS = {RISING: "rising", FALLING: "falling", None: None}
+
+
+@dataclass(frozen=True)
+class Answer:
+    variant: str
+    failing: Finding
+    stalling: Finding  # stalled or failed
+    stalled: int
+
+
+def answers(question: Question, found: Search) -> list[Answer]:
+    """The first is the one that the others are compared with: naive, if it is there."""
+    return [
+        Answer(
+            variant,
+            finding(failing(question.scale, trials)),
+            finding(stalling(question.scale, trials)),
+            sum(trial.outcome == "stalled" for trial in trials),
+        )
+        for variant, trials in sorted(found.trials.items(), key=lambda item: variant_order(item[0]))
+    ]
+
+
+def as_json(question: Question, found: Sequence[Answer]) -> str:
+    first = found[0]
+    rows = [
+        {
+            "scenario": question.example.scenario,
+            "variant": answer.variant,
+            "key": question.span.key,
+            "runs": total(answer.failing.response.counts).runs,
+            "failed": total(answer.failing.response.counts).events,
+            "stalled": answer.stalled,
+            "against": None if answer is first else first.variant,
+            **_fields(answer.failing, None if answer is first else first.failing),
+            "stalling": _fields(answer.stalling, None if answer is first else first.stalling),
+        }
+        for answer in found
+    ]
+    return json.dumps(rows, indent=2, allow_nan=False) + "\n"
+
+
+def _fields(found: Finding, against: Finding | None) -> dict[str, Any]:
+    rare, moved = found.rare, shift(against, found) if against else None
+    return {
+        "shape": found.shape,
+        "direction": _DIRECTIONS[found.direction],
+        "value": found.half.value,
+        "ci_low": found.half.low,
+        "ci_high": found.half.high,
+        "rare": rare and {"value": rare.value, "rate": RARE, **rare.seen._asdict()},
+        "ratio": _size(moved) if moved and moved.is_ratio else None,
+        "difference": _size(moved) if moved and not moved.is_ratio else None,
+        "parts": [_fields(part, counterpart(part, found, against)) for part in found.parts],
+    }
+
+
+def counterpart(part: Finding, whole: Finding, other: Finding | None) -> Finding | None:
+    """The same stretch of another response, if that turns as often."""
+    is_alike = other and len(other.parts) == len(whole.parts)
+    return other.parts[whole.parts.index(part)] if other and is_alike else None
+
+
+def _size(moved: Shift) -> dict[str, float | None]:
+    return dict(zip(("value", "ci_low", "ci_high"), asdict(moved.size).values(), strict=True))

@@ -1,0 +1,159 @@
+"""A search's findings in words."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..core.wording import counted
+from ..reports.comparison import percent
+from ..reports.series import shown
+from ..reports.statistics import wilson
+from .answers import Answer, counterpart
+from .findings import Estimate, Finding, Shift, shift
+from .posterior import RARE, RISING, Count, total
+
+
+@dataclass(frozen=True)
+class Statement:
+    headline: str
+    details: list[str]
+
+
+@dataclass(frozen=True)
+class _Event:
+    """Its words, as in: half of the seeds fail; none failed; failures are rare; safe holds."""
+
+    present: str
+    past: str
+    noun: str
+    resists: str
+
+
+_FAILING = _Event("fail", "failed", "failures", "holds")
+_STALLING = _Event("stall or fail", "stalled or failed", "stalls and failures", "learns")
+
+
+def statements(key: str, answers: Sequence[Answer]) -> Iterator[Statement]:
+    name, first = key.removeprefix("scenario."), answers[0]
+    for answer in answers:
+        yield _statement(answer.variant, answer.failing, _FAILING, name)
+        if answer.stalled:
+            yield _statement(answer.variant, answer.stalling, _STALLING, name)
+    for other in answers[1:]:
+        sides = [(first.failing, other.failing, _FAILING)]
+        if first.stalled or other.stalled:
+            sides.append((first.stalling, other.stalling, _STALLING))
+        for ours, theirs, event in sides:
+            for part in theirs.parts or [theirs]:
+                against = counterpart(part, theirs, ours) if theirs.parts else ours
+                if against and (moved := shift(against, part)):
+                    yield _comparison(moved, other.variant, event, f"{first.variant}'s {name}")
+
+
+def _statement(variant: str, found: Finding, event: _Event, name: str) -> Statement:
+    headline, *details = _lines(found, event, name)
+    return Statement(f"{variant}: {headline}", details)
+
+
+def _lines(found: Finding, event: _Event, name: str) -> Iterator[str]:
+    response = found.response
+    events, runs = total(response.counts)
+    low, high = (shown(response.scale.values[end]) for end in (response.first, response.last))
+    span = f"from {name}={low} to {high}"
+    if not runs:
+        yield "no run has ended."
+    elif found.shape in ("never", "always"):
+        yield f"{'all' if events else 'none'} of {counted(runs, 'run')} {event.past}, {span}."
+        yield f"There is no edge in this range. {_at_the_ends(found)}"
+    elif found.shape == "no_trend":
+        yield f"{events} of {runs} runs {event.past}, with no clear trend {span}."
+        yield f"More runs or a wider range may show one. {_at_the_ends(found)}"
+    elif found.shape == "not_monotone":
+        yield f"{event.noun} are not monotone in {name}, so there is no one threshold."
+        for part in found.parts:
+            first, *rest = _lines(part, event, name)
+            yield first[0].upper() + first[1:]
+            yield from (f"  {line}" for line in rest)
+    else:
+        yield from _edge(found, event, name, span)
+
+
+def _edge(found: Finding, event: _Event, name: str, span: str) -> Iterator[str]:
+    response, half = found.response, found.half
+    values, rises = response.scale.values, found.direction == RISING
+    bad_side = "above" if rises else "below"
+    if found.shape == "outside":
+        is_mostly = (half.low is None) == rises if half.low != half.high else _is_mostly(found)
+        most = "more" if is_mostly else "fewer"
+        trend = f"{event.noun} {'rise' if rises else 'fall'} {span}"
+        yield f"{trend}, but {most} than half of the seeds seem to {event.present} throughout."
+        yield f"Widen the range to find the edge. {_at_the_ends(found)}"
+    elif found.shape == "sharp" and response.gap:
+        below, above = (shown(values[side]) for side in response.gap)
+        yield (
+            f"a sharp edge. Every run {bad_side} it {event.past}, and no other. It lies between "
+            f"{name}={below} and {above}{_interval(half)}."
+        )
+    else:
+        yield (
+            f"half of the seeds {event.present} at {name}={shown(half.value)}{_interval(half)}, "
+            f"and more {bad_side} it."
+        )
+
+    reach = "up to" if rises else "down to"
+    if rare := found.rare:
+        yield (
+            f"By the model, {event.noun} are under {percent(RARE)} {reach} {shown(rare.value)}. "
+            f"The runs alone say less: {_seen(rare.seen, event)}."
+        )
+    else:
+        yield f"The runs show no value at which {event.noun} are under {percent(RARE)}."
+
+
+def _is_mostly(found: Finding) -> bool:
+    events, runs = total(found.response.counts)
+    return 2 * events > runs
+
+
+def _seen(count: Count, event: _Event) -> str:
+    most = percent(wilson(*count)[1])
+    return f"{count.events} of {count.runs} there {event.past}, which allows {most}"
+
+
+def _at_the_ends(found: Finding) -> str:
+    response, said = found.response, []
+    for end in (response.first, response.last):
+        if count := response.counts.get(end):
+            least, most = map(percent, wilson(*count))
+            value = shown(response.scale.values[end])
+            said.append(f"{count.events} of {count.runs} at {value} ({least} to {most})")
+    return f"At its ends, with 95% intervals: {' and '.join(said)}." if said else ""
+
+
+def _interval(estimate: Estimate) -> str:
+    low, high = (
+        f"{side} the range" if end is None else shown(end)
+        for end, side in [(estimate.low, "below"), (estimate.high, "above")]
+    )
+    return f" (95% interval {low} to {high})"
+
+
+def _comparison(moved: Shift, variant: str, event: _Event, theirs: str) -> Statement:
+    size, rises = moved.size, moved.direction == RISING
+
+    def amount(number: float) -> str:
+        if moved.is_ratio:
+            return f"{shown(number)} times {theirs}"
+        return f"{theirs} {'minus' if number < 0 else 'plus'} {shown(abs(number))}"
+
+    lead = f"{variant} {event.resists} {'up' if rises else 'down'} to"
+    if size.value is not None:
+        low, high = ("unbounded" if end is None else shown(end) for end in (size.low, size.high))
+        claim = f"{amount(size.value)} (95% interval {low} to {high})"
+    else:
+        bounds = [("at least", size.low), ("at most", size.high)]
+        claim = " and ".join(f"{word} {amount(end)}" for word, end in bounds if end is not None)
+    same = float(moved.is_ratio)
+    differs = (size.low is not None and size.low > same) or (
+        size.high is not None and size.high < same
+    )
+    return Statement(f"{lead} {claim}.", [] if differs else ["That shows no difference."])
