@@ -50,7 +50,8 @@ class Survivors:
         sources = _bad_sources(maker, earlier) if self._has_faults else []
         trails = (trail for tensor in sources for trail in self.marks.of(tensor))
         lineage = merged(trail.coarse() for trail in trails if RANK[trail.birth.cause] == 0)
-        made = [slot.whole_storage() for slot in maker.own_results()] if lineage else []
+        own = [slot for slot in maker.results if slot and not maker.is_view(slot)]
+        made = [slot.whole_storage() for slot in own] if lineage else []
         for tensor in (*made, *(write.target for write in maker.writes)):
             if tensor is not None:
                 self.marks.keep(tensor, lineage)

@@ -87,7 +87,10 @@ def by_catching(model, optimizer):
 
 
 def in_a_hook(model, optimizer):
-    with optimizer.register_step_pre_hook(lambda *_: [model.weight.grad.nan_to_num_()] and None):
+    def clean(*_):
+        model.weight.grad.nan_to_num_()
+
+    with optimizer.register_step_pre_hook(clean):
         optimizer.step()
 
 
