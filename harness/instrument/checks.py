@@ -12,7 +12,7 @@ from ..core.errors import describe
 from ..core.journal import Step
 from .damage import Damage
 from .history import History
-from .norms import measure
+from .ranks import measure_whole
 from .registry import Named
 
 _RECENT_STEPS = 6
@@ -102,7 +102,7 @@ class StepChecker:
         """
         every = {**gradients, **other_gradients} if other_gradients else gradients
         extra = [scale] if isinstance(scale, Tensor) else []  # read in the same GPU sync
-        values = measure([*every.values(), *buffers.values(), *extra], loss)
+        values = measure_whole([*every.values(), *buffers.values(), *extra], loss)
         scale = values.pop(len(every) + len(buffers)) if isinstance(scale, Tensor) else scale
         norms = values[: len(gradients)]
         if scale != 1:
@@ -121,7 +121,7 @@ class StepChecker:
 
     def after_update(self, weights: Named) -> Onset | None:
         """Check the weights that the last step left."""
-        norms = measure(list(weights.values()))
+        norms = measure_whole(list(weights.values()))
         if math.isfinite(sum(norms)) or not (bad := _bad(weights, norms)):
             return None
         self._mark_failed(self.steps - 1)
@@ -135,7 +135,7 @@ class StepChecker:
 
     def check_ahead(self, loss: Tensor, gradients: Named) -> Onset | None:
         """Check a part of the coming step, without recording it."""
-        return self._first_bad(measure([*gradients.values()], loss), loss, gradients, {}, 1.0)
+        return self._first_bad(measure_whole([*gradients.values()], loss), loss, gradients, {}, 1.0)
 
     def record_failure(self, onset: Onset) -> None:
         """A step that failed before its backward pass gets its record too."""
@@ -191,7 +191,7 @@ class StepChecker:
 
 
 def find_bad(tensors: Named) -> Named:
-    return _bad(tensors, measure(list(tensors.values())))
+    return _bad(tensors, measure_whole(list(tensors.values())))
 
 
 def _bad(tensors: Named, norms: Sequence[float]) -> Named:

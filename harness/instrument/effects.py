@@ -34,6 +34,8 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__"):
         return Traits(_effect_of_access(name, getattr(func.__self__, "__name__", "")))  # type: ignore[attr-defined]
+    if is_collective(func):  # of which most put their results in their first argument
+        return Traits(Effect.WRITES)
     tags = _tags_of(name)
     may_draw = _may_draw(func, name)
     if name in _ANNOTATING or torch.Tag.inplace_view in tags:
@@ -41,6 +43,10 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
         return Traits(Effect.WRITES, may_draw)
     return Traits(Effect.NONE, may_draw, "empty" in name.split("_"))
+
+
+def is_collective(func: Callable[..., Any]) -> bool:
+    return getattr(func, "__module__", None) == "torch.distributed.distributed_c10d"
 
 
 def _may_draw(func: Any, name: str, depth: int = 3) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import internals
+from .distributed import has_own_memory
 from .effects import Traits
 from .leaves import node_of
 from .norms import whole_storage
@@ -30,11 +31,12 @@ class Slot:
         self.held: Tensor | None = None
         self.has_graph = node_of(tensor) is not None
         self.dtype = tensor.dtype
-        self.storage: weakref.ref[torch.UntypedStorage] | None
+        self.storage: weakref.ref[torch.UntypedStorage] | None = None
         try:
-            self.storage = weakref.ref(tensor.untyped_storage())
+            if type(tensor) is Tensor or has_own_memory(tensor):
+                self.storage = weakref.ref(tensor.untyped_storage())
         except RuntimeError:  # as for a sparse tensor
-            self.storage = None
+            pass
         # Views share this. A storage has one plain weak reference, which the slot keeps alive.
         self.memory = id(self.storage or self)
 

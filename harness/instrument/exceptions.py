@@ -30,6 +30,14 @@ def may_come_from_nan(error: BaseException) -> bool:
     return bool(chain_of(error))
 
 
+def is_from_communication(error: BaseException) -> bool:
+    """Whether it may be from a collective, which DDP also runs within the backward pass."""
+    frame = next((frame for frame, _ in _frames(error)), None)
+    module = str(frame.f_globals.get("__name__")) if frame else ""
+    is_torchs = module.startswith(("torch.distributed", "torch.nn.parallel", "torch.autograd"))
+    return is_torchs and isinstance(error, RuntimeError)
+
+
 def chain_of(error: BaseException) -> list[BaseException]:
     """It and those that it was raised from, earliest first, but for those that no value causes."""
     chain: list[BaseException] = []

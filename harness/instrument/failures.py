@@ -29,7 +29,7 @@ class Inquiry:
     """The diagnosis of bad values that may yet do no harm. If they do, `fail` reports it."""
 
     diagnosis: Diagnosis
-    fail: Callable[[], None]
+    fail: Callable[[], object]
 
 
 class Listener(Protocol):
@@ -40,5 +40,8 @@ class Listener(Protocol):
 
     def diagnose_unscaled(self, failure: Failure) -> Diagnosis | None:
         """Whether, and why, a bad gradient would be bad without the loss scale too, if known."""
+
+    def has_failed_elsewhere(self) -> bool:
+        """Whether another rank of the job has failed at this step."""
 
     def stepped(self) -> None: ...

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from . import internals
+from .distributed import local
 from .roles import Role, declare_role
 
 declare_role(__file__, Role.CHECKING)
@@ -19,12 +20,12 @@ _PIECE = 2**22  # elements to look at in one go, so that a huge tensor needs no 
 def measure(tensors: Sequence[Tensor], loss: Tensor | None = None) -> list[float]:
     """Each tensor's norm, then the loss. A norm is finite exactly if all the elements are."""
     extra = [] if loss is None else [loss]
+    if not _PLAIN_TENSORS.issuperset(map(type, (*tensors, *extra))):
+        tensors, extra = [*map(local, tensors)], [*map(local, extra)]
     if not tensors:
         return [scalar.item() for scalar in extra]
     was_enabled = torch.is_grad_enabled()
-    internals.set_grad_enabled(
-        False
-    )  # a fraction of the cost of `no_grad`, on a path every step takes
+    internals.set_grad_enabled(False)  # cheaper than `no_grad`, on a path that every step takes
     try:
         values: list[float] = torch.stack([*internals.foreach_norm(tensors), *extra]).tolist()
     except RuntimeError:  # sparse tensors, or tensors on several devices
@@ -45,6 +46,11 @@ def is_plain(tensor: Tensor) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
     )
+
+
+def is_freed(tensor: Tensor) -> bool:
+    """Whether it has a shape and no memory, as sharded weights do between uses. Reading crashes."""
+    return is_plain(part := local(tensor)) and part.numel() > part.untyped_storage().nbytes() == 0
 
 
 def can_be_bad(tensor: Tensor) -> bool:
@@ -86,7 +92,7 @@ def _careful_norm(tensor: Tensor) -> float:
 
 
 def _stored(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
+    tensor = local(tensor).detach()
     if tensor.layout == torch.strided:
         return tensor
     return (tensor.coalesce() if tensor.is_sparse else tensor).values()

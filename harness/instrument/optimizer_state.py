@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from ..core.diagnosis import RunWarning
 from ..core.journal import Step
+from .distributed import local
 from .norms import can_be_bad, measure
 from .objects import tensors_in
 from .registry import ModuleRegistry
@@ -71,7 +72,7 @@ def _state_of(optimizer: Optimizer) -> list[tuple[Tensor, str, Tensor]]:
         for weight, held in optimizer.state.items()
         if isinstance(weight, Tensor) and isinstance(held, dict)
         for key, value in held.items()
-        for tensor in tensors_in(value)
+        for tensor in map(local, tensors_in(value))
         if can_be_bad(tensor) and (tensor.ndim or not weight.ndim)
     ]
 

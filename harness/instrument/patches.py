@@ -14,6 +14,8 @@ from torch._functorch import apis, eager_transforms
 from torch.amp.grad_scaler import GradScaler
 from torch.utils.data._utils import fetch
 
+from .distributed import fsdp_group_class
+
 
 class Patch(NamedTuple):
     owner: Any
@@ -62,6 +64,10 @@ SET_NUMPY_CALLBACK, GET_NUMPY_CALLBACK = [Patch(np, "seterrcall")], [Patch(np, "
 ENTER_NUMPY_MODES = [Patch(np.errstate, "__enter__")]
 LEAVE_NUMPY_MODES = [Patch(np.errstate, "__exit__")]
 
+# A replay goes without DDP's all-reduce, and without DataParallel's threads.
+DDP_FORWARD = [Patch(nn.parallel.DistributedDataParallel, "forward")]
+APPLY_REPLICAS = [Patch(nn.DataParallel, "parallel_apply")]
+
 SAVE, LOAD = [Patch(torch, "save")], [Patch(torch, "load")]
 
 UNPICKLE_MODULE = [Patch(nn.Module, "__setstate__")]
@@ -77,6 +83,12 @@ ATTENTION_BACKWARD = [
     "_scaled_dot_product_efficient_attention_backward",
     "_scaled_dot_product_flash_attention_backward",
 ]
+
+
+def gather_weights() -> list[Patch]:
+    """FSDP2's, if that has been imported."""
+    group = fsdp_group_class()
+    return [Patch(group, name) for name in ("unshard", "wait_for_unshard") if group]
 
 
 @contextmanager

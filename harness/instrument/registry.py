@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import internals
-from .norms import has_nan, is_finite, is_plain
+from . import distributed, internals
+from .norms import has_nan, is_finite, is_freed, is_plain
 
 Named = dict[str, Tensor]
 
@@ -21,7 +21,8 @@ _REMEMBERED_SETS = 32
 class Weights:
     all: Named
     finite: Named  # without those that hold an infinite constant from the start, as a CRF's do
-    nbytes: int
+    nbytes: int  # on this rank
+    are_sharded: bool
 
 
 class ModuleRegistry:
@@ -56,9 +57,12 @@ class ModuleRegistry:
         self._slots: list[tuple[str, weakref.ref[nn.Module], str]] = []
         self._positions: dict[int, int] = {}
         self._weight_sets = {}
+        self._fully_sharded: list[weakref.ref[nn.Module]] = []
         for prefix, root in self._roots():
             for path, module in root.named_modules(prefix=prefix):
                 self._names[module] = path or type(module).__name__
+                if distributed.is_fully_sharded(module):
+                    self._fully_sharded.append(weakref.ref(module))
                 for name, weight in module.named_parameters(prefix=path, recurse=False):
                     self._names[weight] = name
                     self._positions.setdefault(id(weight), len(self._positions))
@@ -68,6 +72,17 @@ class ModuleRegistry:
                 ]
         self.is_stale = False
         self.buffers()
+
+    @property
+    def has_sharded_modules(self) -> bool:
+        return bool(self._fully_sharded)
+
+    def gathered_weights(self) -> list[tuple[Tensor, Tensor]]:
+        """Under FSDP2, the graph's leaves, each with the sharded weight that gets its gradient."""
+        modules = [
+            module for reference in self._fully_sharded if (module := reference()) is not None
+        ]
+        return [pair for module in modules for pair in distributed.gathered_weights(module)]
 
     def name_of(self, module: nn.Module) -> str:
         name: str = self._names.get(module) or type(module).__name__
@@ -124,7 +139,8 @@ class ModuleRegistry:
                 self._finite_at_first[weight] = is_finite(weight) or has_nan(weight)
             named[unique(self._names[weight], taken)] = weight
         finite = {name: weight for name, weight in named.items() if self._finite_at_first[weight]}
-        return Weights(named, finite, sum(w.numel() * w.element_size() for w in named.values()))
+        nbytes = sum(w.numel() * w.element_size() for w in map(distributed.local, named.values()))
+        return Weights(named, finite, nbytes, any(map(distributed.is_dtensor, named.values())))
 
     def _roots(self) -> Iterator[tuple[str, nn.Module]]:
         members: list[nn.Module] = list(self._members)
@@ -160,4 +176,4 @@ def unique(name: str, taken: set[str]) -> str:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    return not (is_lazy(tensor) or tensor.is_meta)
+    return not (is_lazy(tensor) or tensor.is_meta or is_freed(tensor))

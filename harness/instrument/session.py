@@ -87,6 +87,9 @@ class Session:
     def _take_stock(self) -> None:
         self._recorder.unrecorded(self._registry.refresh)
         self._recorder.callees.forget()  # which would keep a discarded model alive
+        self.steps.rank.refresh()
+        if self._registry.has_sharded_modules and not self._checker.steps:
+            self._recorder.unrecorded(self._recorder.tape.flush)  # it holds the whole weights
 
     def _compile(self, compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Have compiled code recorded as one call, which the mode then stays out of."""

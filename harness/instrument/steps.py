@@ -17,8 +17,9 @@ from .failures import Failure, Listener
 from .guards import Guards
 from .leaves import gradients_of, roots_of
 from .lookout import Lookout
+from .ranks import Rank
 from .recorder import Recorder
-from .registry import ModuleRegistry, Named
+from .registry import ModuleRegistry, Named, Weights
 from .roles import record_stack
 from .undo_update import is_told_to_skip, keep_for_undoing, may_drop_gradients
 
@@ -38,6 +39,7 @@ class LoopSteps:
         self, registry: ModuleRegistry, checker: StepChecker, recorder: Recorder, listener: Listener
     ) -> None:
         self.unit = Unit.GRADIENT_CALL
+        self.rank = Rank()
         self.guards = Guards(checker, listener)
         self.lookout = Lookout(registry, checker, recorder, self.guards, listener)
         self._registry, self._checker, self._recorder = registry, checker, recorder
@@ -72,15 +74,19 @@ class LoopSteps:
     def before_backward(self, roots: list[Tensor]) -> None:
         self.count_by(Unit.BACKWARD)
         if self.guards.gradients or self.guards.loss:
-            self.guards.before_backward(roots)
+            with self.rank.in_lockstep():
+                self.guards.before_backward(roots)
         self._checker.is_holding = bool(self.guards.gradients)
 
     def after_backward(self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]) -> None:
         try:
             has_scaler = self._scaled is not None
-            failure = self._check_updates_by_hand() or self._check_backward(call, roots, leaves)
-            # A scaler that has come down to 1 would go on skipping for ever.
-            self._judge(failure, is_final=bool(has_scaler and failure and failure.onset.scale <= 1))
+            weights, others = self._name_leaves(leaves)
+            with self.rank.in_lockstep():
+                failure = self._check_updates_by_hand()
+                failure = failure or self._check_backward(call, roots, weights, others)
+                # A scaler that has come down to 1 would go on skipping for ever.
+                self._judge(failure, bool(has_scaler and failure and failure.onset.scale <= 1))
         finally:
             self._end_step(call)
 
@@ -107,29 +113,22 @@ class LoopSteps:
     def before_update(self, optimizer: Optimizer) -> None:
         if self.unit is not Unit.BACKWARD:
             self._step_by_update(optimizer)
-        if not (self.guards.gradients or self._has_failed):
-            return
-        weights = self._registry.weights(self.adopt(optimizer)).all
-        if is_told_to_skip(optimizer) or not find_bad(gradients_of(weights)):
-            return
-        if not self._has_failed and may_drop_gradients(optimizer):
-            self._undo_update = keep_for_undoing(optimizer)
-            return
-        if self.guards.gradients:
-            self.guards.reached(weights.values())
-        for weight in weights.values():
-            weight.grad = None
+        if self.guards.gradients or self._has_failed:
+            with self.rank.in_lockstep():
+                self._keep_from_weights(optimizer)
 
     def after_update(self, optimizer: Optimizer) -> None:
         checker, weights = self._checker, self._registry.weights(self.adopt(optimizer))
         checker.history.add_update(optimizer)
         undo, self._undo_update = self._undo_update, None
-        if undo and find_bad(weights.finite):
-            undo()
-            self.guards.reached(weights.all.values())
-        elif undo:
-            self.guards.note_seen()
-        if checker.steps and (onset := checker.after_update(weights.finite)):
+        with self.rank.in_lockstep():
+            if undo and find_bad(weights.finite):
+                undo()
+                self.guards.reached(weights.all.values())
+            elif undo:
+                self.guards.note_seen()
+            onset = checker.after_update(weights.finite) if checker.steps else None
+        if onset:
             stack = record_stack(sys._getframe(1))
             self._listener.failed(Failure(onset, optimizer=optimizer, optimizer_stack=stack))
         elif checker.steps:
@@ -152,11 +151,25 @@ class LoopSteps:
                 return
         self.guards.conclude_loss()
 
+    def _keep_from_weights(self, optimizer: Optimizer) -> None:
+        """Bad gradients that the loop has not dropped fail it, unless the optimizer drops them."""
+        weights = self._registry.weights(self.adopt(optimizer)).all
+        if is_told_to_skip(optimizer) or not find_bad(gradients_of(weights)):
+            return
+        if not self._has_failed and may_drop_gradients(optimizer):
+            self._undo_update = keep_for_undoing(optimizer)
+            return
+        if self.guards.gradients:
+            self.guards.reached(weights.values())
+        for weight in weights.values():
+            weight.grad = None
+
     def _judge(self, failure: Failure | None, is_final: bool = False) -> None:
         self._has_failed = False
         if failure is None:
             return
-        if failure.onset.subject is Subject.GRADIENT and not is_final:
+        may_be_dropped = failure.onset.subject is Subject.GRADIENT and not is_final
+        if may_be_dropped and not self._listener.has_failed_elsewhere():
             is_by_hand = not self._optimized.issuperset(map(id, failure.leaves.values()))
             self.guards.bad_gradient(failure, is_by_hand or self.unit is not Unit.BACKWARD)
             return
@@ -168,6 +181,7 @@ class LoopSteps:
         """At its first call, a model may have been lazy, or have had other weights swapped in."""
         if self._registry.is_stale or self._checker.steps == 0:
             self._registry.refresh()
+            self.rank.refresh()
 
     def _end_step(self, call: Entry | None) -> None:
         self.lookout.after_step(call)
@@ -198,18 +212,26 @@ class LoopSteps:
         is_checked = self._optimized.issuperset(map(id, self._trained.values()))
         return Failure(onset) if not is_checked and (onset := self._check_weights()) else None
 
-    def _check_backward(
-        self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]
-    ) -> Failure | None:
+    def _name_leaves(self, leaves: list[Tensor]) -> tuple[Weights, Named]:
+        """The weights among them, and the rest."""
         self._take_stock()
-        unscaled, scale = self._scaled or (roots, 1.0)
-        self._scaled = None
+        if self._registry.has_sharded_modules:
+            shards = {id(gathered): shard for gathered, shard in self._registry.gathered_weights()}
+            leaves = [shards.get(id(leaf), leaf) for leaf in leaves]
         found = [leaf for leaf in leaves if self.is_weight(leaf)] or leaves
         weights = self._registry.weights(found)
         self._recorder.tape.fit_budget_to(weights.nbytes)
+        if weights.are_sharded:
+            self.rank.pool_checks()
         # The rest are inputs, as in a gradient penalty, or bare tensors that are trained by hand.
         rest = [] if len(found) == len(leaves) else [x for x in leaves if not self.is_weight(x)]
-        others = {f"tensor {i} of shape {list(x.shape)}": x for i, x in enumerate(rest)}
+        return weights, {f"tensor {i} of shape {list(x.shape)}": x for i, x in enumerate(rest)}
+
+    def _check_backward(
+        self, call: Entry | None, roots: list[Tensor], weights: Weights, others: Named
+    ) -> Failure | None:
+        unscaled, scale = self._scaled or (roots, 1.0)
+        self._scaled = None
         kept = {name: x for name, x in others.items() if self._others.get(name) is x}
         onset = self._checker.after_backward(
             _total(roots if unscaled is roots else roots_of([unscaled], {})),

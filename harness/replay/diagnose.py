@@ -42,6 +42,7 @@ class Finding:
     birth: Birth | None = None  # at the origin
     batch: object = None
     magnitudes: Magnitudes | None = None
+    may_be_received: bool = False  # from another rank, since all that this one made is finite
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,10 @@ class _Observation:
 
 class _NotNonFinite(Exception):
     """No non-finite value is behind the exception."""
+
+
+class _StayedFinite(NotRepeatable):
+    pass
 
 
 def diagnose(
@@ -102,9 +107,10 @@ def diagnose(
         if onset.error and not culprits_of(onset.error, Tracer(registry)).evidence:
             return None
         why = str(error) if isinstance(error, NotRepeatable) else f"it raised {describe(error)}"
-        return Finding(
-            watched.noting(f"A replay of the step did not reproduce the failure, since {why}.")
-        )
+        note = f"A replay of the step did not reproduce the failure, since {why}."
+        is_own = onset.subject is not Subject.GRADIENT and any(any(s.counts) for s in live)
+        is_clean = isinstance(error, _StayedFinite) and not is_own
+        return Finding(watched.noting(note), may_be_received=is_clean)
     fuller = next(s for s in again if s.diagnosis.origin == chosen.origin)
     diagnosis, sizes = fuller.diagnosis.noting(*chosen.notes, *seen.notes), focused.magnitudes
     return Finding(diagnosis, fuller.birth, seen.batch, sizes.summary() if sizes else None)
@@ -135,12 +141,14 @@ def _observe(
         raise NotRepeatable(f"the tracer could not follow {tracer.mishaps[0].rstrip('.')}")
     excuse = "".join(f". {caveat.rstrip('.')}" for caveat in replay.caveats)
     if not onset.error and all(map(is_finite, culprits)):
-        raise NotRepeatable(f"it stayed finite{excuse}")
+        raise _StayedFinite(f"it stayed finite{excuse}")
+    is_comparable = not _is_about_local_gradients(replay, onset)
+    live = live * is_comparable
     agreements = [compare(then, summarize(now)) for then, now in zip(live, culprits, strict=False)]
     if onset.subject is Subject.GRADIENT:  # the live ones also hold what earlier steps added
         agreements = [each for each in agreements if each is not Agreement.SAME_BAD_VALUES]
     agreement = max([replay.agreement, *agreements])
-    is_complete = onset.error or len(culprits) == len(onset.tensors)
+    is_complete = onset.error or not is_comparable or len(culprits) == len(onset.tensors)
     if not is_complete or agreement > (
         Agreement.BOTH_BAD if replay.caveats else Agreement.SAME_BAD_VALUES
     ):
@@ -187,7 +195,13 @@ def _culprits(replay: Replay, onset: Onset) -> list[Tensor]:
     if onset.subject in (Subject.LOSS, Subject.WITHHELD_LOSS):
         return list(replay.losses)
     named = replay.named[onset.subject]
+    if _is_about_local_gradients(replay, onset):
+        return [*named.values()]
     return [named[name] for name in onset.symptom.names if name in named]
+
+
+def _is_about_local_gradients(replay: Replay, onset: Onset) -> bool:
+    return replay.has_local_gradients and onset.subject is Subject.GRADIENT
 
 
 def _checked(replay: Replay) -> list[Tensor]:

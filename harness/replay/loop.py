@@ -1,7 +1,7 @@
 """Diagnosing the failures of a loop that is not ours, from the run in which they happen."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..core.diagnosis import Diagnosis, RunWarning
 from ..core.journal import Step
 from ..instrument import internals
-from ..instrument.checks import Onset, StepChecker
+from ..instrument.checks import Onset, StepChecker, Subject
 from ..instrument.entries import Entry
 from ..instrument.failures import Failure, Inquiry
 from ..instrument.numpy_errors import logging_errors
@@ -25,7 +25,9 @@ from ..tracing.lineage import Lineage
 from ..tracing.sites import Caller, Site, site_of
 from ..tracing.tracer import Tracer
 from .checkpoints import following_checkpoints
+from .collectives import JointReplays
 from .diagnose import Finding, diagnose, diagnose_traced
+from .job import Job, on_rank
 from .loaders import Fetch, Marked, following_workers, marks_in
 from .recorded_step import RecordedStep
 from .survivors import Survivors
@@ -47,12 +49,16 @@ class LoopDiagnoser:
         sink: Callable[[Step], None] | None = None,
         trace_from: int | None = None,
         on_onset: Callable[[Onset], None] = lambda _: None,
+        on_step: Callable[[], None] = lambda: None,
     ) -> None:
         self.checker = StepChecker(sink)
         self._recorder = Recorder(self._trace_survivors)
         self.session = Session(registry, self.checker, self._recorder, self)
         self._registry, self._trace_from = registry, trace_from
         self._on_failure, self._how_to_trace, self._on_onset = on_failure, how_to_trace, on_onset
+        self._on_step = on_step
+        self.rank = self.session.steps.rank
+        self._job, self._joined_at = Job(self.rank), -1
         self._survivors = Survivors(registry)
         self._tracer: Tracer | None = None
         self._stack = ExitStack()
@@ -64,45 +70,46 @@ class LoopDiagnoser:
             self._stack.enter_context(logging_errors(lambda: self.checker.steps))
             self._stack.enter_context(following_workers(self._fetch_in_worker, self.receive))
             self._stack.enter_context(following_checkpoints(self))
-            self.stepped()
+            self._trace_if_due()
             yield
 
     def conclude(self, error: BaseException | None = None) -> None:
         """Look for a failure that only shows now that the loop has ended, or has raised `error`."""
-        self.session.conclude(error)
+        if error and (diagnosis := self._job.last_diagnosis()):
+            return self._on_failure(Finding(diagnosis), self.checker.raised(error))
+        return self.session.conclude(error)
 
     def warnings(self, failure: Diagnosis | None = None) -> tuple[RunWarning, ...]:
         return self.checker.damage.warnings(self.checker.steps, failure)
 
     def failed(self, failure: Failure) -> bool:
-        self._begin_failing(failure.onset)
-        if finding := self._diagnose(failure):
-            self._report(finding, failure.onset)
-        return finding is not None
+        return self._fail(failure.onset, partial(self._diagnose, failure))
+
+    def has_failed_elsewhere(self) -> bool:
+        return self._job.has_failed(self.checker.steps)
 
     def inquire(self, failure: Failure) -> Inquiry:
         finding = self._diagnose(failure) or Finding(untraced(failure.onset, self.checker))
         onset = replace(failure.onset, tensors=())
-
-        def fail() -> None:
-            self._begin_failing(onset)
-            self._report(finding, onset)
-
-        return Inquiry(finding.diagnosis, fail)
+        return Inquiry(finding.diagnosis, partial(self._fail, onset, lambda: finding))
 
     def diagnose_unscaled(self, failure: Failure) -> Diagnosis | None:
         call, onset = failure.last_call, failure.onset
         if call is None or not call.is_backward:
             return None
-        step = RecordedStep(failure, self._recorder.tape, self._registry, self._survivors.marks)
         backward, call.func = call.func, partial(_unscaled_backward, call.func, onset.scale)
         try:
-            with self._recorder.replaying():
-                return diagnose_unscaled(step, onset.step, self.checker, self._registry)
+            with self._replaying(failure) as step:
+                found = diagnose_unscaled(step, onset.step, self.checker, self._registry)
+                return found and on_rank(found, self.rank.number)
         finally:
             call.func = backward
 
     def stepped(self) -> None:
+        self._on_step()
+        self._trace_if_due()
+
+    def _trace_if_due(self) -> None:
         if (
             self._tracer is None
             and self._trace_from is not None
@@ -116,21 +123,47 @@ class LoopDiagnoser:
         if self._tracer:
             self._tracer.begin_step(self.checker.steps)
 
-    def _begin_failing(self, onset: Onset) -> None:
+    def _fail(self, onset: Onset, find: Callable[[], Finding | None]) -> bool:
+        steps = self.checker.steps
+        self._job.announce(steps)
         if not onset.error:
             self.checker.record_failure(onset)
         self._on_onset(onset)
-
-    def _report(self, finding: Finding, onset: Onset) -> None:
-        self.checker.record_failure(onset)
-        self._on_failure(self._advised(finding, onset), onset)
+        finding = find()
+        if finding := self._job.share(steps, finding and self._advised(finding, onset)):
+            self.checker.record_failure(onset)
+            self._on_failure(finding, onset)
+        return finding is not None
 
     def _diagnose(self, failure: Failure) -> Finding | None:
         if self._tracer:
-            return diagnose_traced(failure.onset, self.checker, self._tracer)
-        step = RecordedStep(failure, self._recorder.tape, self._registry, self._survivors.marks)
-        with self._recorder.replaying():
-            return diagnose(step, failure.onset, self.checker, self._registry)
+            finding = diagnose_traced(failure.onset, self.checker, self._tracer)
+        else:
+            with self._replaying(failure) as step:
+                finding = diagnose(step, failure.onset, self.checker, self._registry)
+        return finding and replace(finding, diagnosis=on_rank(finding.diagnosis, self.rank.number))
+
+    @contextmanager
+    def _replaying(self, failure: Failure) -> Iterator[RecordedStep]:
+        """Other ranks can join in at the end of a step, and once."""
+        steps, store = self.checker.steps, None
+        is_at_end = failure.onset.subject in (Subject.LOSS, Subject.GRADIENT, Subject.BUFFER)
+        may_break_off = failure.onset.subject is not Subject.OUTPUT
+        if steps > self._joined_at and (is_at_end or (may_break_off and not self.rank.is_pooling)):
+            self._joined_at, store = steps, self.rank.store(f"replay/{steps}")
+        tape, joint = self._recorder.tape, JointReplays(self.rank, store)
+        step = RecordedStep(
+            failure, tape, self._registry, self._survivors.marks, self.rank.size > 1, joint
+        )
+
+        def replay_for_others() -> None:
+            with suppress(Exception), step.replay(Tracer(self._registry)):
+                pass
+
+        with self._recorder.replaying(), self.rank.in_lockstep(False):
+            yield step
+            with suppress(RuntimeError):  # the store's host is gone
+                joint.serve(replay_for_others)
 
     def _advised(self, finding: Finding, onset: Onset) -> Finding:
         """Where tracing more could find what this has not, say how."""

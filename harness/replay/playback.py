@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..instrument import internals, patches
+from ..instrument import distributed, internals, patches
 from ..instrument.effects import Effect
 from ..instrument.entries import Entry, Slot, Write
 from ..instrument.leaves import node_of, roots_of
@@ -21,6 +21,7 @@ from ..instrument.state import StateIndex
 from ..tracing.marks import LastingMarks
 from ..tracing.sites import Caller
 from ..tracing.tracer import Tracer
+from .collectives import JointReplays
 from .comparison import Agreement, compare, summarize
 from .counterparts import Counterparts
 from .rollback import Rollback
@@ -38,14 +39,16 @@ class _BackwardEnded(BaseException):
 class Playback:
     """One replay of a tape, on the live model. Leaving `running` puts everything back."""
 
-    def __init__(self, entries: Sequence[Entry], tracer: Tracer) -> None:
+    def __init__(
+        self, entries: Sequence[Entry], tracer: Tracer, joint: JointReplays | None = None
+    ) -> None:
         self.counterparts, self.rollback = Counterparts(), Rollback()
         self.agreements: dict[Entry, Agreement] = {}
         self.errors: dict[Entry, Exception] = {}
         self.confirmed: list[Tensor] = []  # live tensors whose marks the replay has borne out
         self.roots: list[Tensor] = []  # of the backward pass, if one ran
         self.is_approximate = False
-        self._entries, self._tracer = entries, tracer
+        self._entries, self._tracer, self._joint = entries, tracer, joint or JointReplays()
         self._values: dict[Slot, Tensor] = {}
         self._position = {entry: position for position, entry in enumerate(entries)}
         self._last_write = {w.memory: i for i, entry in enumerate(entries) for w in entry.writes}
@@ -54,6 +57,7 @@ class Playback:
     def running(self, known: LastingMarks) -> Iterator[None]:
         with ExitStack() as self.cleanup:
             self.cleanup.callback(RandomState.save(with_python=True).restore)
+            self.cleanup.enter_context(self._joint.round())
             self.cleanup.enter_context(self.rollback.undoing())
             self.undo_log = UndoLog(self._entries, self.rollback, self.cleanup)
             with internals.unobserved():
@@ -94,6 +98,7 @@ class Playback:
     def _play(self, entry: Entry) -> Agreement:
         if not entry.is_repeatable:
             raise NotRepeatable("a call in it changed state that cannot be put back")
+        self._check_sharding(entry.callee)
         with internals.unobserved():
             args, kwargs = self._unpacked(entry.args), self._unpacked(entry.kwargs)
             if entry.traits.effect is Effect.ANNOTATES and entry.inputs[0] not in self._values:
@@ -115,6 +120,14 @@ class Playback:
                 self._values[slot] = result
         with internals.unobserved():
             return self._check(entry)
+
+    def _check_sharding(self, callee: Any) -> None:
+        """Before the call, since one that is broken off leaves FSDP unfit to train on."""
+        parts = [*callee.modules()] if isinstance(callee, nn.Module) else []
+        if any(map(distributed.is_flat_sharded, parts)):
+            raise NotRepeatable("FullyShardedDataParallel cannot be replayed, as fully_shard can")
+        if any(map(distributed.is_fully_sharded, parts)):
+            self._joint.require_others()
 
     def _call(self, entry: Entry, args: Any, kwargs: Any) -> Any:
         tracer = self._tracer

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,7 +19,9 @@ from ..tracing.marks import LastingMarks
 from ..tracing.sites import Caller
 from ..tracing.tracer import Tracer
 from .batch import Batch
+from .collectives import JointReplays
 from .comparison import Agreement
+from .local_gradients import capture_gradients
 from .playback import Playback
 from .step import Replay
 from .updates import APPROXIMATE, make_finite, optimizer_state, repeat_update
@@ -37,11 +39,13 @@ class RecordedStep:
     tape: Tape
     registry: ModuleRegistry
     known: LastingMarks
+    has_other_ranks: bool = False
+    joint: JointReplays = field(default_factory=JointReplays)
 
     @contextmanager
     def replay(self, tracer: Tracer) -> Iterator[Replay]:
         failure, entries = self.failure, self.tape.entries
-        playback, batch = Playback(entries, tracer), Batch()
+        playback, batch = Playback(entries, tracer, self.joint), Batch()
         with internals.unobserved():
             bad = find_bad_results(entry for entry in entries if not has_live_graph(entry))
 
@@ -56,6 +60,7 @@ class RecordedStep:
                 possible = {*bad.values(), *playback.undo_log.spoiling, *self._open_ends(entries)}
                 needed = dependencies(entries, last | possible, {*bad})
             _set_gradients_aside(failure.leaves, playback.cleanup)
+            local = capture_gradients(failure.leaves, self.registry, tracer, playback.cleanup)
             self._stand_in_for_buffers(entries, playback, tracer)
             with tracer.tracing(), _with_fused_paths():
                 playback.play(needed, note_data)
@@ -65,6 +70,7 @@ class RecordedStep:
                 self._check_errors(essential, playback)
             with internals.unobserved():
                 replay = self._outcome(essential, playback)
+            replay.named.get(Subject.GRADIENT, {}).update(local)
             replay.batch = batch.tensors or None
             yield replay
 
@@ -136,6 +142,7 @@ class RecordedStep:
         replay.losses = [*map(counterpart, onset.tensors)] if is_withheld else playback.roots
         buffers, leaves = internals.tree_map(counterpart, (self.registry.buffers(), failure.leaves))
         replay.named = {Subject.BUFFER: buffers, Subject.GRADIENT: gradients_of(leaves)}
+        replay.has_local_gradients = self.has_other_ranks
         return replay
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..instrument import internals
-from ..instrument.norms import is_plain
+from ..instrument.norms import is_freed, is_plain
 from ..instrument.objects import tensors_in
 from ..tracing.ops import op_of
 
@@ -34,14 +34,15 @@ class Rollback(internals.DispatchMode):
         finally:
             with internals.unobserved(), torch.inference_mode():
                 for view, old in reversed(self._saved.values()):
-                    view.copy_(old)
+                    if not is_freed(view):
+                        view.copy_(old)
             # A graph that is still waiting for its backward pass would refuse a changed tensor.
             for tensor, version in reversed(self._versions.values()):
                 internals.set_version(tensor, version)
 
     def save(self, tensor: Tensor) -> None:
         """Call this before a write that no mode sees."""
-        if not is_plain(tensor) or tensor.untyped_storage() in self._allocated:
+        if not is_plain(tensor) or is_freed(tensor) or tensor.untyped_storage() in self._allocated:
             return
         self._versions.setdefault(id(tensor), (tensor, internals.version_of(tensor)))
         region = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -27,6 +27,7 @@ class Replay:
     is_whole: bool = False  # it ran through its backward pass, or its update
     agreement: Agreement = Agreement.SAME  # of the values on the way, with the live ones
     caveats: list[str] = field(default_factory=list)  # why its values may rightly differ
+    has_local_gradients: bool = False  # this rank's own, where the run's were those of all ranks
     batch: object = None
 
 

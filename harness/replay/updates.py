@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ..instrument import internals
+from ..instrument.distributed import local
 from ..instrument.norms import can_be_bad, is_finite
 from ..instrument.objects import tensors_in
 from ..instrument.roles import Role, declare_role
@@ -44,7 +45,7 @@ def name_state(optimizer: Optimizer, tracer: Tracer) -> None:
         owner = tracer.locator.registry.name_of_weight(weight)
         for key, value in held.items():
             if isinstance(value, Tensor):
-                tracer.locator.state_names[value] = f"{key} of {owner}" if owner else key
+                tracer.locator.state_names[local(value)] = f"{key} of {owner}" if owner else key
 
 
 def make_finite(
@@ -56,7 +57,8 @@ def make_finite(
     known stay. Return whether there were others.
     """
     with internals.unobserved(), torch.inference_mode():
-        bad = [t for t in tensors if can_be_bad(t) and not marks.of(t) and not is_finite(t)]
+        shards = map(local, tensors)
+        bad = [t for t in shards if can_be_bad(t) and not marks.of(t) and not is_finite(t)]
         for tensor in bad:
             if rollback:
                 rollback.save(tensor)

@@ -72,6 +72,8 @@ def _suspect(
 ) -> Suspect:
     birth = trail.birth.at(highest(trail.tags))
     moment, site = birth.moment, birth.site
+    if birth.cause is Cause.RECEIVED:
+        return Suspect(watched.noting(f"The values came from another rank, in {site}."), birth)
     if site.place is None:
         note = f"The values were born in {site.op}, which no user code called."
         return Suspect(watched.noting(note), birth)

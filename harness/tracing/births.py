@@ -28,6 +28,7 @@ class Cause(enum.Enum):
     COMPUTED = enum.auto()  # from finite operands
     ENTERED = enum.auto()  # it came from outside torch, or from before tracing began
     WRITTEN = enum.auto()  # as a constant, outside the steps, or as a NaN
+    RECEIVED = enum.auto()  # from another rank
     UNINITIALISED = enum.auto()
     CONVERTED = enum.auto()  # an infinity became NaN
     MASK = enum.auto()  # an infinite constant
@@ -38,9 +39,10 @@ RANK = {
     Cause.COMPUTED: 0,
     Cause.ENTERED: 0,
     Cause.WRITTEN: 0,
-    Cause.UNINITIALISED: 1,
-    Cause.CONVERTED: 2,
-    Cause.MASK: 3,
+    Cause.RECEIVED: 1,
+    Cause.UNINITIALISED: 2,
+    Cause.CONVERTED: 3,
+    Cause.MASK: 4,
 }
 
 

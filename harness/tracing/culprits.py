@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..instrument import internals
+from ..instrument.effects import is_collective
 from ..instrument.exceptions import bad_values_read, chain_of, nans_branched_on, tensors_in_view
 from ..instrument.random_state import RandomState
 from .births import Cause
@@ -35,6 +36,8 @@ def culprits_of(error: BaseException, tracer: Tracer) -> Culprits:
 
 def _candidates(error: BaseException, tracer: Tracer) -> Culprits:
     raised = tracer.calls.raised
+    if raised and is_collective(raised[1].func):  # to try it again would be to wait for others
+        return Culprits([], Evidence.AT_HAND)
     if raised and raised[0] in chain_of(error):
         given = [t for t in floats_in(internals.tree_leaves(raised[1][1:])) if is_bad(t)]
         given = given or [*floats_in(tracer.last_cast)]

@@ -32,7 +32,7 @@ class ForwardCall(NamedTuple):
 
 
 class HiddenNodes:
-    """Under `torch.func`, a node belongs to a wrapper, which the tracer never sees.
+    """Under `torch.func`, and for a DTensor, a node belongs to a wrapper that the tracer misses.
 
     It is made just before its op is dispatched, so it is known by its number until it runs.
     """

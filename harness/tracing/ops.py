@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..instrument import internals
+from ..instrument import distributed, internals
 from ..instrument.norms import FLOATS, is_finite, is_plain
 from .calls import torch_name
 
@@ -40,6 +40,7 @@ class Op:
     is_listwise: bool  # it does one thing to each member of its lists, as optimizers' ops do
     moves: bool  # it only copies elements, unless it is told to accumulate
     is_built_in: bool  # others may have any effect, so they are never run again
+    is_collective: bool = False
 
     @property
     def leaves_uninitialised(self) -> bool:
@@ -61,18 +62,25 @@ def op_of(func: Any) -> Op:
         unread |= {"self"}
     if "batch_norm" in name and "backward" not in name:
         written |= _RUNNING_STATISTICS
+    is_collective = func.namespace in distributed.COLLECTIVE_NAMESPACES
+    names = tuple(argument for argument, _ in arguments)
+    is_collective &= not {"process_group", "group_name"}.isdisjoint(names)
+    if func.namespace == "c10d" and is_collective:  # whose schemas do not say that they write
+        written |= {names[0]}
+        unread |= {names[0]} if "output" in names[0] else set()
     only_views = func.is_view or torch.Tag.inplace_view in func.tags or name == "unsafe_view"
     return Op(
         name,
-        tuple(argument for argument, _ in arguments),
+        names,
         frozenset(written),
         frozenset(unread),
         makes_values=name in ("from_numpy", "resize") or not only_views,
-        allocates=not only_views and not any(is_written for _, is_written in arguments),
+        allocates=not (only_views or written - _RUNNING_STATISTICS or any(w for _, w in arguments)),
         is_pointwise=torch.Tag.pointwise in func.tags or name in ("masked_fill", "copy", "to_copy"),
         is_listwise=raw_name.startswith(("_foreach_", "_fused_", "_amp_foreach_")),
         moves=name in _MOVING and "reduce" not in dict(arguments),
         is_built_in=func.namespace == "aten",
+        is_collective=is_collective,
     )
 
 
@@ -86,6 +94,8 @@ def floats_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from floats_in(item)
+    elif isinstance(value, Tensor) and distributed.is_distributed_type(type(value)):
+        yield from floats_in(distributed.local(value))
 
 
 def is_readable(value: Any) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core.diagnosis import Origin, Phase
 from ..core.errors import describe
-from ..instrument import internals
+from ..instrument import distributed, internals
 from ..instrument.objects import tensors_in
 from ..instrument.registry import ModuleRegistry
 from ..instrument.roles import Role
@@ -27,6 +27,7 @@ from .magnitudes import MagnitudeLog
 from .marks import Marks
 from .ops import Op, floats_in, is_bad, is_readable, op_of
 from .propagation import Accounting
+from .received import lineage_received
 from .sites import Site
 from .surroundings import Surroundings
 
@@ -58,6 +59,7 @@ class Tracer(internals.DispatchMode):
         self._before_forward = True
         self._untagged: tuple[list[Tensor], ForwardCall] | None = None
         self._hidden = HiddenNodes()
+        self._has_met_dtensors = False
         self._last_number: Lineage = ()  # of the last non-finite value that left torch
         self._last_number_step = 0
         self._side_results = WeakIdKeyDictionary()  # the bad ones' calls, by storage
@@ -88,6 +90,9 @@ class Tracer(internals.DispatchMode):
             self.peaks.clear()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(distributed.is_distributed_type, types)):
+            self._has_met_dtensors = True
+            return NotImplemented  # so it makes its ops on this rank's shards, which come here
         op, kwargs = op_of(func), kwargs or {}
         if not op.makes_values:
             return func(*args, **kwargs)
@@ -106,6 +111,8 @@ class Tracer(internals.DispatchMode):
         returned = func(*args, **kwargs)
         try:
             with internals.unobserved():
+                if op.is_collective:
+                    distributed.wait_for(returned)
                 self._inspect(op, kernel_call(func, args, kwargs), before, written, returned)
         except Exception as error:
             self.mishaps.append(f"{op.name}, with {describe(error)}")
@@ -126,7 +133,9 @@ class Tracer(internals.DispatchMode):
                 self._inspector.before_write(before[id(tensor)], tensor)
         self._hidden.attach_to_running()
         new_nodes, running = self._hidden.take_new(), self.calls.running
-        is_hidden = bool(new_nodes and running and running.is_transformed)
+        is_hidden = bool(
+            new_nodes and running and (running.is_transformed or self._has_met_dtensors)
+        )
         if has_graph or is_hidden:
             forward = self._expect_nodes(op, call, before, results)
             self._hidden.add(new_nodes if is_hidden else range(0), forward)
@@ -176,6 +185,19 @@ class Tracer(internals.DispatchMode):
         if early and phase == "forward" and self.step == 0:
             phase = "data"
         moment = Moment(next_order(), self.step, phase, early, site, op.name)
+        if op.is_collective:
+            given = [
+                t
+                for name, arg in call.args.items()
+                if name not in op.unread
+                for t in floats_in(arg)
+            ]
+            sent = [
+                trail for t in given if is_bad(before.get(id(t), t)) for trail in self.marks.of(t)
+            ]
+            for result in bad:
+                self.marks.write(result, lineage_received(result, moment, sent))
+            return
         # A number that outlasts its step may be a learning rate.
         is_number_current = self._last_number_step == self.step or phase == "optimizer"
         around = Surroundings(
