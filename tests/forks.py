@@ -9,21 +9,23 @@ from harness.core.errors import UsageError
 from harness.sweep.launching.workers import call_in_subprocess
 
 
-def call_in_fork(question, answer, environment):
+def call_in_fork(job, environment):
     with suppress(UsageError):  # the script's process may exit outright
-        call_in_subprocess(_script_main, question, answer, os.getcwd())
+        call_in_subprocess(_script_main, job, os.getcwd())
     return 0
 
 
-def _script_main(question, answer, folder):
-    from harness.runners.script.child import main
+def _script_main(job, folder):
+    from harness.runners.script.descendants import main
 
     os.chdir(folder)
     multiprocessing.process._parent_process = None  # as in a process of its own
     multiprocessing.current_process().name = "MainProcess"
-    sys.argv[1:] = [str(question), str(answer)]
+    sys.argv[1:] = [str(job)]
     pid = os.getpid()
-    main()
-    sys.stdout.flush()
-    if os.getpid() != pid:  # the script's own fork must not go on as this worker
-        os._exit(0)
+    try:
+        main()
+    finally:
+        sys.stdout.flush()
+        if os.getpid() != pid:  # the script's own fork must not go on as this worker
+            os._exit(0)

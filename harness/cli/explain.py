@@ -6,6 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from ..core.errors import UsageError
+from ..core.files import find_command
+from ..core.scenario import Program
 from ..core.wording import counted
 from ..runners.script.process import run_watched
 from ..runners.script.protocol import Request
@@ -13,16 +15,17 @@ from .output import check_writable, conclude, prepare_folder
 
 
 def run(options: Namespace) -> int:
-    script = options.script
-    check_script(options)
+    program = program_of(options)
+    script = program.script
     if (options.trace_from or 0) < 0:
         raise UsageError(f"--trace-from takes a step from 0 on, not {options.trace_from}.")
     check_writable(options.json, not_over=Path(script))
     request = Request(
         script,
-        tuple(options.args),
+        program.args,
         seed=secrets.randbits(32) if options.seed is None else options.seed,
-        is_module=options.module,
+        is_module=program.is_module,
+        is_command=program.is_command,
         evidence=str(prepare_folder(options.save)) if options.save else None,
         trace_from=options.trace_from,
         keep_going=options.keep_going,
@@ -40,7 +43,8 @@ def run(options: Namespace) -> int:
     if not diagnosis.failed and answer.steps == answer.skipped_steps == 0:
         raise UsageError(
             f"{script} never called backward(), so there was no step to watch. Give it the "
-            "arguments that make it train, in this process and not in one that it starts."
+            "arguments that make it train. A Python that it starts must keep PYTHONPATH and "
+            "NAN_HARNESS_JOB in its environment."
         )
     if answer.crash:
         diagnosis = diagnosis.noting(f"The script went on, and later crashed: {answer.crash}")
@@ -49,6 +53,23 @@ def run(options: Namespace) -> int:
     return conclude(diagnosis, options.json, options.save)
 
 
-def check_script(options: Namespace) -> None:
-    if not (options.module or Path(options.script).is_file()):
-        raise UsageError(f"there is no script {options.script}. Give the path of a Python file.")
+def program_of(options: Namespace) -> Program:
+    """A file is a script unless its first line names another interpreter."""
+    word, args = options.script, tuple(options.args)
+    if options.module or _is_python_file(word):
+        return Program(word, args, options.module)
+    program = Program.of_command([word, *args])
+    if program.is_command:
+        find_command(word)
+    elif not (program.is_module or Path(program.script).is_file()):
+        raise UsageError(f"there is no script {program.script}. Give the path of a Python file.")
+    return program
+
+
+def _is_python_file(word: str) -> bool:
+    if not Path(word).is_file():
+        return False
+    with open(word, "rb") as file:
+        start = file.readline(200)
+    is_other = start.startswith(b"\x7fELF") or (start.startswith(b"#!") and b"python" not in start)
+    return word.endswith(".py") or not is_other

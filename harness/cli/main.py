@@ -146,7 +146,7 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
             add(
                 "-m", dest="module", action="store_true", help="SCRIPT is a module, as in python -m"
             )
-            add("script", metavar="SCRIPT")
+            add("script", metavar="SCRIPT", help="or any command that starts Python, as torchrun")
             add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
         case "dashboard":
             add("--port", type=int, default=8501, metavar="N")

@@ -12,7 +12,7 @@ from jinja2 import Environment, FileSystemLoader
 
 from ..core.errors import UsageError
 from ..sweep.planning.catalog import Catalog
-from .explain import check_script
+from .explain import program_of
 
 _SEED_OPTION = re.compile(r"(-*|.*\.)seed")
 _PLAIN = re.compile(r"[\w./=+-]*[\w./=+]", re.ASCII)
@@ -47,8 +47,8 @@ def run(options: Namespace) -> int:
 
 
 def _script_values(explain: Namespace) -> dict[str, Any]:
-    check_script(explain)
-    args = list(explain.args)
+    program = program_of(explain)
+    args = list(program.args)
     for index, word in enumerate(args):
         option, _, value = word.partition("=")
         if _SEED_OPTION.fullmatch(option):
@@ -56,8 +56,10 @@ def _script_values(explain: Namespace) -> dict[str, Any]:
                 args[index] = f"{option}={{seed}}"
             elif option == word and "".join(args[index + 1 : index + 2]).isdecimal():
                 args[index + 1] = "{seed}"
-    script = explain.script if explain.module else os.path.normpath(explain.script)
-    return {"script": script, "is_module": explain.module, "args": args}
+    command = ["python", "-m"] * program.is_module + [program.script]
+    if program.is_module or program.is_command:
+        return {"command": command, "args": args}
+    return {"script": os.path.normpath(program.script), "args": args}
 
 
 def _as_yaml(word: str) -> str:

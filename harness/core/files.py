@@ -1,5 +1,7 @@
 """Whose code a file holds, and where a script lies."""
 
+import os
+import shutil
 import sys
 from collections.abc import Sequence
 from functools import cache
@@ -43,6 +45,17 @@ def find_script(script: str, roots: Sequence[str]) -> Path:
         if (path := Path(root, Path(script).expanduser())).is_file():
             return path
     raise UsageError(f"there is no script {script} in {' or '.join(roots)}. Correct its path.")
+
+
+def find_command(name: str) -> str:
+    """On PATH, or beside this Python, as `torchrun` is in an environment that is not activated."""
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    if found := shutil.which(name, path=path):
+        return found
+    raise UsageError(
+        f"there is no script {name}, and no such command on PATH. Give the path of a Python file, "
+        "or a command that starts Python."
+    )
 
 
 @cache

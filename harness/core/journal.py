@@ -56,6 +56,9 @@ class Journal:
         return self
 
     def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         with self._steps:
             self._flush()
         if self._layers:

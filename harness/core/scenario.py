@@ -1,7 +1,7 @@
 """A scenario's settings."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,9 +17,20 @@ PLACEHOLDER = re.compile(r"\{(\w+)\}")
 
 @dataclass(frozen=True)
 class Program:
-    script: str  # a path, or with `is_module` a module's name
+    script: str  # a path, or else the name of a module or a command
     args: tuple[str, ...]
     is_module: bool = False
+    is_command: bool = False
+
+    @staticmethod
+    def of_command(words: Sequence[str]) -> "Program":
+        """A plain `python` is the one that runs this."""
+        match words:
+            case ["python" | "python3", "-m", module, *args]:
+                return Program(module, tuple(args), is_module=True)
+            case ["python" | "python3", script, *args] if script[:1] != "-":
+                return Program(script, tuple(args))
+        return Program(words[0], tuple(words[1:]), is_command=True)
 
 
 @dataclass  # not frozen, since OmegaConf would then refuse overrides
@@ -51,12 +62,7 @@ class Scenario:
         """What a script scenario runs. A task has none."""
         if self.script:
             return Program(self.script, tuple(self.args))
-        match [*self.command, *self.args]:
-            case ["python" | "python3", "-m", module, *args] if self.command:
-                return Program(module, tuple(args), is_module=True)
-            case ["python" | "python3", script, *args] if self.command and script[:1] != "-":
-                return Program(script, tuple(args))
-        return None
+        return Program.of_command([*self.command, *self.args]) if self.command else None
 
     def patch_in(self, roots: tuple[str, ...]) -> Patch | None:
         return None if self.diff is None else Patch(self.diff, roots)

@@ -39,3 +39,7 @@ def test_a_failure_in_a_fork_is_the_scripts(cli, script, fork):
     assert (found["step"], found["origin"]["op"], found["origin"]["line"]) == (2, "sqrt", 7)
     found = cli.diagnose("explain", script(f"{fork.format(None)}\ntrain(zero_at=3)"))
     assert found["step"] == 3
+
+
+def test_training_in_a_pool_alone_counts_though_its_workers_are_killed(cli, script):
+    assert not cli.diagnose("explain", script(FORKS["pool"].format(None)))["failed"]

@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import source_from_cache
@@ -50,18 +50,26 @@ def tracked(tracking: Tracking) -> Iterator[None]:
 
     Opening a file that another run wrote in training, to train on from it, raises UsageError.
     """
-    from ...instrument.patches import SAVE_FILE, intercepted
+    with logging_opens(tracking), logging_saves():
+        yield
 
+
+@contextmanager
+def logging_opens(tracking: Tracking) -> Iterator[None]:
+    """The part of `tracked` that needs no torch."""
     _add_hook()
-    with (
-        open(Path(tracking.folder, log.FILE), "ab", buffering=0) as sink,
-        intercepted(SAVE_FILE, _audited_save),
-    ):
+    with open(Path(tracking.folder, log.FILE), "ab", buffering=0) as sink:
         _handlers.update(_Tracker(tracking, sink.write).handlers())
         try:
             yield
         finally:
             _handlers.clear()
+
+
+def logging_saves() -> AbstractContextManager[None]:
+    from ...instrument.patches import SAVE_FILE, intercepted
+
+    return intercepted(SAVE_FILE, _audited_save)
 
 
 @cache  # a hook cannot be removed

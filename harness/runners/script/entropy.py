@@ -1,6 +1,7 @@
 """Giving a script a seed that can be passed again."""
 
 import multiprocessing
+import os
 import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -31,18 +32,18 @@ class Seeding:
 
 
 @contextmanager
-def repeatable(seed: int, overrides: bool = False) -> Iterator[Seeding]:
-    """Seed every generator, and derive from `seed` what would come from the operating system.
+def repeatable(seed: int, overrides: bool, stream: int) -> Iterator[Seeding]:
+    """Seed every generator with `stream`, and derive from it what would come from the system.
 
     With `overrides`, seeds that the script gives the global generators are mixed with `seed` too.
     """
-    seed_everything(seed)
+    seed_everything(stream)
     draws, seeding = count(), Seeding()
     manual_seed, seed_gpus = torch.manual_seed, torch.cuda.manual_seed_all
 
     def fresh_bits(*_: object) -> int:
         # Forked workers must not all draw alike.
-        return derive(seed, multiprocessing.current_process().name, next(draws))
+        return derive(stream, multiprocessing.current_process().name, next(draws))
 
     def seed_python(original: Callable[..., None], self: Any, a: Any = None, *rest: Any) -> None:
         original(self, fresh_bits() if a is None else a, *rest)
@@ -69,3 +70,21 @@ def repeatable(seed: int, overrides: bool = False) -> Iterator[Seeding]:
         if overrides:
             stack.enter_context(intercepted(_GLOBAL_SEEDERS + SET_GPU_SEED, mix_seed))
         yield seeding
+
+
+def own_stream(seed: int) -> int:
+    """For a process that a command has started. Left unseeded, no two ranks would draw alike."""
+    ranks = [os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")]
+    return derive(seed, *ranks, multiprocessing.current_process().name)
+
+
+@contextmanager
+def keeping_seeds(is_python_seeded: bool) -> Iterator[None]:
+    """Put back the generators that a script seeded before it imported torch."""
+    python, numpy = random.getstate(), np.random.get_state()  # noqa: NPY002
+    is_numpy_seeded = np.random.get_bit_generator().seed_seq is None  # type: ignore[attr-defined]
+    yield
+    if is_python_seeded:
+        random.setstate(python)
+    if is_numpy_seeded:
+        np.random.set_state(numpy)  # noqa: NPY002

@@ -1,35 +1,80 @@
-"""Starting the process in which a script runs."""
+"""Running a command under watch, and ending all its processes together."""
 
 import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ...core import records
 from ...core.files import import_root
-from ...core.processes import describe_exit
+from .answers import combine
+from .job import VARIABLE, JobFolder
 from .protocol import Answer, Request
 
 _BOOTSTRAP = (
-    f"import sys; sys.path.append(sys.argv.pop(1)); from {__package__}.child import main; main()"
+    "import sys; sys.path.append(sys.argv.pop(1)); "
+    f"from {__package__}.descendants import main; main()"
 )
+_POLL_SECONDS = 0.02
+_PATIENCE_SECONDS = 60  # with a rank that is still writing its answer, or finishing its training
 
 
 def run_watched(request: Request, environment: Mapping[str, str] | None = None) -> Answer:
-    """Run the script once, with this process's terminal."""
-    with tempfile.TemporaryDirectory(prefix="nan-harness-") as scratch:
-        question, answer = Path(scratch, "request.json"), Path(scratch, "answer.json")
-        records.save(request, question)
-        # With the same seed, the order of a set of strings must repeat too.
-        status = _call(question, answer, {"PYTHONHASHSEED": "0", **(environment or os.environ)})
-        if answer.exists():
-            return records.load(Answer, answer)
-        return Answer(crash=f"its process {describe_exit(status)}")
+    """Run the command once, with this process's terminal."""
+    # With the same seed, the order of a set of strings must repeat too.
+    environment = {"PYTHONHASHSEED": "0", **(environment or os.environ), VARIABLE: ""}
+    with tempfile.TemporaryDirectory(prefix="nan-harness-", ignore_cleanup_errors=True) as scratch:
+        job, has_ended = JobFolder.create(Path(scratch), request), threading.Event()
+        with ThreadPoolExecutor(1) as background:
+            supervision = background.submit(_supervise, job, has_ended)
+            try:
+                status = _call(job.path, environment)
+            except BaseException:
+                job.kill()
+                raise
+            finally:
+                has_ended.set()
+        answers = [*map(job.answer_of, sorted(job.answered() | job.answered(drafts=True)))]
+        return combine(answers, status, dead_rank=supervision.result())
 
 
-def _call(question: Path, answer: Path, environment: Mapping[str, str]) -> int:
+def _call(folder: Path, environment: Mapping[str, str]) -> int:
     # -P keeps the working folder off the path, as it is for `python script.py`.
-    command = [sys.executable, "-P", "-c", _BOOTSTRAP, *map(str, [import_root(), question, answer])]
+    command = [sys.executable, "-P", "-c", _BOOTSTRAP, str(import_root()), str(folder)]
     return subprocess.run(command, env=environment, check=False).returncode
+
+
+def _supervise(job: JobFolder, has_ended: threading.Event) -> int | None:
+    """Kill the job once a process asks for that, or a rank dies. Return that rank."""
+    read: set[int] = set()
+    deadline = None
+    while True:
+        ranks = job.ranks()
+        living = {pid for pid in ranks if job.is_alive(pid)}
+        answered = job.answered()
+        if dead := ranks.keys() - living - answered:
+            job.kill()
+            return min(ranks[pid] for pid in dead)
+        if any(job.answer_of(pid).ends_job for pid in answered - read):
+            _wait_for_ranks(job)
+            job.kill()
+            return None
+        read = answered
+        if has_ended.is_set():  # rank 0 may itself have started the others
+            deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
+            if living <= answered or time.monotonic() > deadline:
+                return None
+            time.sleep(_POLL_SECONDS)
+        has_ended.wait(_POLL_SECONDS)
+
+
+def _wait_for_ranks(job: JobFolder) -> None:
+    """Those that have begun to answer, one of which may have evidence to save."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    begun = [pid for pid in job.answered(drafts=True) if job.answer_of(pid).rank is not None]
+    while any(map(job.is_alive, {*begun} - job.answered())) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

@@ -4,13 +4,14 @@ import shlex
 from dataclasses import dataclass, field
 
 from ...core.diagnosis import Diagnosis
+from ...core.files import find_command
 from ...core.patch import Patch
 from ..files.tracking import Tracking
 
 
 @dataclass(frozen=True)
 class Request:
-    script: str  # a path, or with `is_module` a module's name
+    script: str  # a path, or else the name of a module or a command
     args: tuple[str, ...]
     seed: int
     is_module: bool = False
@@ -23,6 +24,10 @@ class Request:
     is_deterministic: bool = False  # whether to ask torch for GPU kernels that repeat
     tracking: Tracking | None = None
     patch: Patch | None = None
+    is_command: bool = False
+
+    def executable(self) -> str:
+        return find_command(self.script)
 
     def how_to_trace(self, step: int) -> str:
         trace = ["--trace-from", str(step)] if step else ["--trace-all"]
@@ -44,3 +49,8 @@ class Answer:
     sets_seed: bool = False
     refusal: str | None = None  # why it could not be started
     provenance: dict[str, str] = field(default_factory=dict)
+    # Of one process among a command's:
+    rank: int | None = None
+    is_first: bool = False  # it ran the script that was asked for
+    ends_job: bool = False  # it waits to be killed, with all the others
+    lost_contact: bool = False  # it crashed in a collective, so likely because another had

@@ -8,7 +8,7 @@ from pathlib import Path
 from ...core import artifacts
 from ...core.files import find_script
 from ...core.runs import RunResult, RunSpec, judge_finite
-from ...core.scenario import filled
+from ...core.scenario import Program, filled
 from ..files.tracking import Tracking
 from .process import run_watched
 from .protocol import Request
@@ -44,12 +44,11 @@ def request_for(spec: RunSpec, run_dir: Path) -> Request:
     program = config.program
     assert program
     return Request(
-        program.script
-        if program.is_module
-        else str(find_script(program.script, spec.import_roots)),
+        _target(program, spec),
         tuple(filled(str(arg), _placeholders(spec, run_dir)) for arg in program.args),
         spec.seed,
         program.is_module,
+        is_command=program.is_command,
         overrides_seed=config.override_seed,
         is_deterministic=spec.device == "cuda",
         patch=spec.patch,
@@ -62,6 +61,11 @@ def environment_for(spec: RunSpec, run_dir: Path) -> dict[str, str]:
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.device == "cpu" else {}
     own = {name: filled(value, _placeholders(spec, run_dir)) for name, value in config.env.items()}
     return {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1", **own}
+
+
+def _target(program: Program, spec: RunSpec) -> str:
+    is_file = not (program.is_module or program.is_command)
+    return str(find_script(program.script, spec.import_roots)) if is_file else program.script
 
 
 def _placeholders(spec: RunSpec, run_dir: Path) -> dict[str, object]:

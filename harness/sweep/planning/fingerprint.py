@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...core.files import find_script
+from ...core.files import find_command, find_script
 from ...core.inputs import Input, digest_of, file_digest, name_of, source_digest
 from ...core.scenario import Config, apply_variant, targets
 from .patches import find_patch
@@ -30,6 +30,8 @@ def sources_of(config: Config, roots: tuple[str, ...]) -> tuple[Input, ...]:
     for program in filter(None, programs):
         if program.is_module:
             names.add(f"{program.script}.__main__")
+        elif program.is_command:  # what it runs is known once it has, as the files that it read
+            find_command(program.script)
         else:
             scripts.add(find_script(program.script, roots))
     if config.get("script"):  # even if every variant replaces it

@@ -76,8 +76,6 @@ def _script_problems(config: Scenario) -> Iterator[str]:
     yield from (not_for_scripts(key) for key in TASK_ONLY if getattr(config, key) != DEFAULTS[key])
     if config.script and config.command:
         yield "give script or command, not both"
-    if config.program is None:
-        yield "command must be [python, SCRIPT, ...] or [python, -m, MODULE, ...]"
     for name, value in config.params.items():
         if name in _OWN_PLACEHOLDERS or not PLACEHOLDER.fullmatch(f"{{{name}}}"):
             yield f"params.{name} needs another name, of letters, digits and '_'"

@@ -1,0 +1,54 @@
+"""One answer for a command, from those of its processes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...core.diagnosis import Diagnosis, RunWarning
+from ...core.processes import describe_exit
+from .protocol import Answer
+
+
+def combine(answers: Sequence[Answer], status: int, dead_rank: int | None = None) -> Answer:
+    """`status` is that of the command's first process."""
+    by_rank = sorted(answers, key=lambda answer: answer.rank or 0)
+    trainers = [answer for answer in by_rank if answer.steps or answer.skipped_steps]
+    chosen = _failure(by_rank) or _crash(by_rank, status, dead_rank)
+    chosen = chosen or next(iter(trainers or by_rank), Answer(Diagnosis(failed=False)))
+    scores = [answer.score for answer in by_rank if answer.score is not None]
+    return replace(
+        chosen,
+        diagnosis=chosen.diagnosis and replace(chosen.diagnosis, warnings=_warnings(by_rank)),
+        steps=chosen.steps or max((answer.steps for answer in answers), default=0),
+        score=scores[0] if scores else None,
+        sets_seed=any(answer.sets_seed for answer in answers),
+    )
+
+
+def _failure(answers: Sequence[Answer]) -> Answer | None:
+    failed = [(a, a.diagnosis) for a in answers if a.diagnosis and a.diagnosis.failed]
+    failed.sort(key=lambda pair: (pair[1].origin is None, pair[1].step))
+    return failed[0][0] if failed else None
+
+
+def _crash(answers: Sequence[Answer], status: int, dead_rank: int | None) -> Answer | None:
+    crashed = [a for a in answers if a.crash and (a.is_first or a.ends_job or a.steps or status)]
+    crashed.sort(key=lambda a: (a.rank is None, a.lost_contact, not a.steps, not a.is_first))
+    if dead_rank is not None and not any(a.rank == dead_rank for a in crashed):
+        cause = "It was killed, as for lack of memory, or it crashed in native code"
+        return Answer(crash=f"rank {dead_rank} died without an exception. {cause}")
+    if crashed:
+        first = crashed[0]
+        on_rank = f"on rank {first.rank}, " * (first.rank is not None)
+        return replace(first, crash=f"{on_rank}{first.crash}")
+    if status and not any(answer.is_first for answer in answers):
+        return Answer(crash=f"its process {describe_exit(status)}")
+    return None
+
+
+def _warnings(answers: Sequence[Answer]) -> tuple[RunWarning, ...]:
+    """One of each kind. Only the rank that made a bad value can give its origin."""
+    every = [w for answer in answers if answer.diagnosis for w in answer.diagnosis.warnings]
+    by_kind: dict[str, RunWarning] = {}
+    for warning in sorted(every, key=lambda w: (w.origin is None, w.step)):
+        by_kind.setdefault(warning.kind, warning)
+    return tuple(sorted(by_kind.values(), key=lambda warning: warning.step))
