@@ -79,8 +79,8 @@ def apply_variant(config: Config, variant: str) -> Scenario:
 
 def setting(config: Config, key: str) -> Any:
     """The value of an override's key, such as scenario.optimizer.lr. None if it has none."""
-    node: Any = config
-    for name in key.split(".")[1:]:
+    node: Any = {"scenario": config}
+    for name in key.split("."):
         if isinstance(node, list) and name.isdecimal():
             node = node[int(name)] if int(name) < len(node) else None
         else:

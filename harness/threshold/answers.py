@@ -7,7 +7,7 @@ from typing import Any
 
 from ..reports.groups import variant_order
 from .findings import Finding, Shift, finding, shift
-from .posterior import FALLING, RARE, RISING, total
+from .posterior import FALLING, RISING, total
 from .question import Question
 from .response import failing, stalling
 from .search import Search
@@ -63,7 +63,7 @@ def _fields(found: Finding, against: Finding | None) -> dict[str, Any]:
         "value": found.half.value,
         "ci_low": found.half.low,
         "ci_high": found.half.high,
-        "rare": rare and {"value": rare.value, "rate": RARE, **rare.seen._asdict()},
+        "rare": rare and {"value": rare.value, "rate": rare.rate, **rare.seen._asdict()},
         "ratio": _size(moved) if moved and moved.is_ratio else None,
         "difference": _size(moved) if moved and not moved.is_ratio else None,
         "parts": [_fields(part, counterpart(part, found, against)) for part in found.parts],

@@ -11,6 +11,7 @@ from .response import Response
 from .scale import STEPS, roundest
 
 CONFIDENCE = 0.95
+RARE = (0.05, 0.1, 0.2)  # the lowest of these rates that the runs can back is the one given
 _TAILS = np.array([1 - CONFIDENCE, 1, 1 + CONFIDENCE]) / 2  # and the median between them
 _SHARP = STEPS / 100  # the widest interval of an edge that is called so
 _FEWEST_FOR_RARE = 4  # runs in a stretch, before the model may call the event rare there
@@ -30,9 +31,10 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Rare:
-    """By the model, the event is rare from the good end of the range to `value`."""
+    """By the model, the chance is under `rate` from the good end of the range to `value`."""
 
     value: float
+    rate: float
     seen: Count  # in the runs that were made there
 
 
@@ -77,7 +79,8 @@ def finding(response: Response) -> Finding:
     shape: Shape = "edge" if is_inside(middle) else "outside"
     if response.is_settled or (response.gap and shape == "edge" and high - low <= _SHARP):
         shape = "sharp"
-    return Finding(shape, response, fit.direction, half, _rare(response))
+    rare = next(filter(None, (_rare(response, rate) for rate in RARE)), None)
+    return Finding(shape, response, fit.direction, half, rare)
 
 
 def shift(first: Finding, second: Finding) -> Shift | None:
@@ -125,8 +128,8 @@ def _rounded(size: Estimate) -> Estimate:
     )
 
 
-def _rare(response: Response) -> Rare | None:
-    scale, limit = response.scale, response.fit.last_rare(CONFIDENCE)
+def _rare(response: Response, rate: float) -> Rare | None:
+    scale, limit = response.scale, response.fit.last_under(rate, CONFIDENCE)
     if response.fit.direction == RISING:
         first, last = response.first, scale.at_or_below(min(limit, response.last))
         is_found, position = limit >= first, last
@@ -135,7 +138,9 @@ def _rare(response: Response) -> Rare | None:
         is_found, position = limit <= last, first
     seen = total({at: count for at, count in response.counts.items() if first <= at <= last})
     return (
-        Rare(scale.values[position], seen) if is_found and seen.runs >= _FEWEST_FOR_RARE else None
+        Rare(scale.values[position], rate, seen)
+        if is_found and seen.runs >= _FEWEST_FOR_RARE
+        else None
     )
 
 

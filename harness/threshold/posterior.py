@@ -16,7 +16,6 @@ from scipy import signal, special
 from .scale import STEPS
 
 RISING, FALLING = 1, -1
-RARE = 0.05
 
 _MARGIN = STEPS // 4  # how far beyond the range the midpoint may lie
 # The midpoint is where the chance is a half. It lies between two positions.
@@ -54,9 +53,9 @@ class Posterior:
         by_curve = signal.fftconvolve(_curves().chance, self.weights, "valid", axes=1)
         return by_curve.sum(0)[:: self.direction]
 
-    def last_rare(self, confidence: float) -> float:
-        """The position up to which the chance is under `RARE`. It may lie outside the range."""
-        reach = np.where(_curves().chance < RARE, _OFFSETS, -np.inf).max(1)
+    def last_under(self, rate: float, confidence: float) -> float:
+        """The position up to which the chance is under `rate`. It may lie outside the range."""
+        reach = np.where(_curves().chance < rate, _OFFSETS, -np.inf).max(1)
         limits = (MIDPOINTS + reach[:, None]).ravel()
         order = limits.argsort()
         limit = limits[order[np.searchsorted(self.weights.ravel()[order].cumsum(), 1 - confidence)]]

@@ -8,8 +8,8 @@ from ..reports.comparison import percent
 from ..reports.series import shown
 from ..reports.statistics import wilson
 from .answers import Answer, counterpart
-from .findings import Estimate, Finding, Shift, shift
-from .posterior import RARE, RISING, Count, total
+from .findings import RARE, Estimate, Finding, Shift, shift
+from .posterior import RISING, Count, total
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,8 @@ def _edge(found: Finding, event: _Event, name: str, span: str) -> Iterator[str]:
     elif found.shape == "sharp" and response.gap:
         below, above = (shown(values[side]) for side in response.gap)
         yield (
-            f"a sharp edge. Every run {bad_side} it {event.past}, and no other. It lies between "
-            f"{name}={below} and {above}{_interval(half)}."
+            f"a sharp edge between {name}={below} and {above}{_interval(half)}. "
+            f"Every run {bad_side} it {event.past}, and no other."
         )
     else:
         yield (
@@ -102,11 +102,11 @@ def _edge(found: Finding, event: _Event, name: str, span: str) -> Iterator[str]:
     reach = "up to" if rises else "down to"
     if rare := found.rare:
         yield (
-            f"By the model, {event.noun} are under {percent(RARE)} {reach} {shown(rare.value)}. "
-            f"The runs alone say less: {_seen(rare.seen, event)}."
+            f"By the model, {event.noun} are under {percent(rare.rate)} {reach} "
+            f"{shown(rare.value)}. The runs alone say less: {_seen(rare.seen, event)}."
         )
     else:
-        yield f"The runs show no value at which {event.noun} are under {percent(RARE)}."
+        yield f"The runs show no value at which {event.noun} are under {percent(RARE[-1])}."
 
 
 def _is_mostly(found: Finding) -> bool:
