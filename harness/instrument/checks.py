@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..core.errors import describe
 from ..core.journal import Step
+from . import vitals
 from .damage import Damage
 from .history import History
 from .ranks import measure_whole
@@ -117,11 +118,15 @@ class StepChecker:
         layers, value = [*gradients], math.nan if loss is None else values[-1]
         self._record(step := Step(self.steps, value, total, has_failed, layers, norms))
         self.damage.after_backward((site, *layers[:1]), step, loss)
+        for log in vitals.logs:
+            log.after_backward(self, step, gradients, scale)
         return onset
 
     def after_update(self, weights: Named) -> Onset | None:
         """Check the weights that the last step left."""
         norms = measure_whole(list(weights.values()))
+        for log in vitals.logs:
+            log.after_update(self, weights, norms)
         if math.isfinite(sum(norms)) or not (bad := _bad(weights, norms)):
             return None
         self._mark_failed(self.steps - 1)

@@ -16,6 +16,7 @@ from .sites import Caller, frames
 
 _LONGEST_LABEL = 48
 _OPERATORS = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.Pow: "pow"}
+_OPERATORS[ast.MatMult] = "matmul"
 
 Labelled = list[tuple[str, Tensor]]
 
@@ -41,7 +42,7 @@ def arguments_of(call: Call | None, recorded: Caller) -> Arguments:
             variables = frame.f_locals
             call = Call(variables["self"], variables["args"], variables["kwargs"])
         elif role is Role.USER or role is Role.LIBRARY:
-            labelled = _labelled(call, _expression_in(frame)) if call else []
+            labelled = _labelled(call, expression_in(frame)) if call else []
             if own is None:
                 own = labelled
             elif call:
@@ -56,13 +57,13 @@ def _extent(tensor: Tensor) -> tuple[Any, int]:
     return tensor.storage_offset(), tensor.numel()
 
 
-def _expression_in(frame: Any) -> ast.AST | None:
+def expression_in(frame: Any) -> ast.AST | None:
     nodes = nodes_around(frame.f_code.co_filename, span_of(frame.f_code, frame.f_lasti))
     return nodes[-1] if nodes else None
 
 
 def _labelled(call: Call, node: ast.AST | None) -> Labelled:
-    written = _positional(call, node)
+    written = positional(call, node)
     labels = [*map(_text, written)] if len(written) == len(call.args) else _parameters(call)
     is_module = isinstance(call.func, nn.Module)
     # A model's inputs are known by their keywords, and a function's by what is passed.
@@ -83,7 +84,7 @@ def _tensors(label: str, value: Any) -> Iterator[tuple[str, Tensor]]:
                 yield from _tensors(f"{label}[{key!r}]", item)
 
 
-def _positional(call: Call, node: ast.AST | None) -> list[ast.expr]:
+def positional(call: Call, node: ast.AST | None) -> list[ast.expr]:
     """The expressions of its positional arguments. None unless `node` is surely this call."""
     raw_name = getattr(call.func, "__name__", "")
     name = torch_name(raw_name)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..core.diagnosis import Origin
 from ..instrument.objects import tensors_in
+from . import expression_values
 from .births import Background, Birth
 from .forward_calls import ForwardCall
 from .kernel_calls import KernelCall
@@ -37,6 +38,9 @@ class Inspector:
         self._origin, self._extreme = focus
         self._locator = locator
         self._sources = Sources(focus.extreme, locator.label_of) if focus.extreme else None
+        self._has_seen_birth = False
+        for log in expression_values.logs:
+            log.begin(focus.origin)
 
     def before_write(self, copy: Tensor, tensor: Tensor) -> None:
         if self._sources:
@@ -44,6 +48,9 @@ class Inspector:
                 self._sources.stand_in(copy, tensor)
 
     def after_op(self, op: Op, call: KernelCall, result: Tensor) -> None:
+        for log in expression_values.logs:
+            with suppress(Exception):
+                log.after_op(self._locator, self._has_seen_birth)
         if self._sources:
             with suppress(Exception):
                 self._sources.follow(op, _read_by(op, call), result, lambda: self._maker(op))
@@ -62,6 +69,7 @@ class Inspector:
         site = of.moment.site
         if not (births and site.is_at(self._origin)):
             return lineage
+        self._has_seen_birth = True
         forward = ForwardCall.running() if of.moment.phase == "backward" else None
         background = forward.background if forward else self._background(of.op, of.call, site)
         return tuple(

@@ -3,6 +3,7 @@
 import linecache
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -10,14 +11,17 @@ from typing import Any, NamedTuple
 from ..core.diagnosis import Origin
 from ..instrument.registry import ModuleRegistry
 from ..instrument.roles import Role, Stack, role_of
+from ..instrument.syntax import Span, span_of
 
 _SOURCE_LINES = 3
 
 
-class Place(NamedTuple):
+@dataclass(frozen=True)
+class Place:
     path: str
     line: int
     python_module: str
+    span: Span = field(compare=False)  # of the expression. Those of one line are one place
 
     @property
     def file(self) -> str:
@@ -121,4 +125,5 @@ def site_of(op: str, registry: ModuleRegistry, recorded: Caller) -> Site:
 def place_of(frame: FrameType | RecordedFrame) -> Place:
     variables = frame.f_globals  # under `python -m`, only the spec has the module's real name
     module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
-    return Place(frame.f_code.co_filename, frame.f_lineno, str(module))
+    span = span_of(frame.f_code, frame.f_lasti)
+    return Place(frame.f_code.co_filename, frame.f_lineno, str(module), span)

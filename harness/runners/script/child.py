@@ -22,6 +22,7 @@ from ...replay.loop import LoopDiagnoser
 from ...replay.reproducer import save_evidence
 from ...tracing.attribution import untraced
 from ..determinism import make_deterministic
+from ..examination import Examination
 from ..files.tracking import logging_saves
 from ..onset import mark_onset
 from ..provenance import runtime_provenance
@@ -53,6 +54,7 @@ class WatchedProcess:
     def __init__(self, job: JobFolder, request: Request) -> None:
         self._job, self._request = job, request
         self._stack, self._registry = ExitStack(), ModuleRegistry()
+        self._examination = Examination(request.examination)
         self._loop = LoopDiagnoser(
             self._registry,
             self._failed,
@@ -107,6 +109,7 @@ class WatchedProcess:
         self._seeding = stack.enter_context(
             repeatable(request.seed, request.overrides_seed, stream)
         )
+        stack.enter_context(self._examination.running())
         stack.enter_context(discovering_modules(self._registry))
         stack.enter_context(self._loop.watching())
 
@@ -135,6 +138,7 @@ class WatchedProcess:
             self._journal = None
             journal.close()
         first = self._failures.first
+        self._examination.conclude(first, crash)
         if first and self._request.evidence:
             save_evidence(first, Path(self._request.evidence))
         diagnosis = self._failures.diagnosis() or (None if crash else Diagnosis(failed=False))

@@ -25,6 +25,7 @@ class Request:
     tracking: Tracking | None = None
     patch: Patch | None = None
     is_command: bool = False
+    examination: str | None = None  # the folder for what `fix` must know
 
     def executable(self) -> str:
         return find_command(self.script)

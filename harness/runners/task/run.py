@@ -16,6 +16,7 @@ from ...instrument.checks import Onset, StepChecker
 from ...replay.diagnose import Finding
 from ...replay.reproducer import save_evidence
 from ...tracing.attribution import untraced
+from ..examination import Examination
 from ..onset import mark_onset
 from ..patching import patched
 from ..provenance import runtime_provenance
@@ -35,9 +36,10 @@ class _Training:
     finding: Finding | None = None
 
 
-def run_task(spec: RunSpec, folder: Path) -> RunResult:
+def run_task(spec: RunSpec, folder: Path, examination: Examination | None = None) -> RunResult:
     """Train, writing steps to `folder` and files to its artifacts folder."""
     files = folder / artifacts.FOLDER
+    finding = None
     with Journal(folder, files) as journal:
         training = _train(spec, folder, journal)
         checker, onset = training.checker, training.onset
@@ -51,6 +53,8 @@ def run_task(spec: RunSpec, folder: Path) -> RunResult:
             save_evidence(finding, files)
             diagnosis, cured = _try_safe(spec, finding.diagnosis, files / artifacts.SNAPSHOT)
             result = replace(result, outcome="nonfinite", diagnosis=diagnosis, cured=cured)
+    if examination:
+        examination.conclude(finding)
     if warnings := checker.damage.warnings(checker.steps, result.diagnosis):
         diagnosis = replace(result.diagnosis or Diagnosis(failed=False), warnings=warnings)
         result = replace(result, diagnosis=diagnosis)
