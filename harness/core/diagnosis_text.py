@@ -43,9 +43,9 @@ def headline(diagnosis: Diagnosis) -> str:
     if diagnosis.updates is not None and diagnosis.updates != diagnosis.step:
         when += f" (after {counted(diagnosis.updates, 'optimizer update')})"
     origin = diagnosis.origin
-    if origin is None:
-        return f"Non-finite at {when}, origin not found"
     kind = f" [{diagnosis.kind}]" if diagnosis.kind else ""
+    if origin is None:
+        return f"Non-finite at {when}, origin not found{kind}"
     return f"Non-finite at {when}: {_place(origin)}{kind}"
 
 

@@ -1,7 +1,8 @@
 """Every use of torch's private interface, but for the patches. Each one has a test."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -76,6 +77,30 @@ def unobserved() -> Iterator[None]:
     """For the engine's own ops, which no mode must see."""
     with without_function_modes(), torch._C._DisableTorchDispatch():
         yield
+
+
+@contextmanager
+def before_kernels(hooks: Mapping[Any, Callable[..., None]]) -> Iterator[None]:
+    """Give each aten op's arguments to its hook just before its kernel runs, whoever calls it."""
+    key = torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(key)
+
+    def run(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks[op](*args, **kwargs)
+        return op.redispatch(keys & below, *args, **kwargs)
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for op in hooks:
+            library.impl(op, partial(run, op), key.name, with_keyset=True)
+        yield
+
+
+def call_cpu_kernel(op: Any, *args: Any) -> None:
+    op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
+
+
+def is_capturing_cuda_graph() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def is_making_a_graph() -> bool:
@@ -176,6 +201,11 @@ def schema_of(op: Any) -> tuple[str, list[tuple[str, bool]]]:
     return op._schema.name.partition("::")[2], arguments
 
 
+def is_composite(op: Any) -> bool:
+    """Whether the op is only a way to call others."""
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
 def out_arguments(op: Any) -> set[str]:
     """The arguments that only receive an aten op's results. `Tag.out` needs torch 2.13."""
     return {argument.name for argument in op._schema.arguments if argument.is_out}
@@ -188,6 +218,13 @@ def saved_tensors(node: Node, names: Iterable[str]) -> dict[str, Tensor]:
         # A tensor that a hook packed, as checkpointing does, may be unpacked only once.
         if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is None:
             with suppress(RuntimeError):  # the node has let go of it, and is passing its result on
-                if isinstance(tensor := getattr(node, f"_saved_{name}"), Tensor):
-                    found[name] = unwrapped(tensor)
+                tensor = getattr(node, f"_saved_{name}")
+                if isinstance(tensor, Tensor) and not _is_hollow(tensor := unwrapped(tensor)):
+                    found[name] = tensor
     return found
+
+
+def _is_hollow(tensor: Tensor) -> bool:
+    """A saved result of a DTensor op comes back as a plain tensor, with no memory behind it."""
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided
+    return is_dense and not tensor.untyped_storage().data_ptr()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._functorch import apis, eager_transforms
 from torch.amp.grad_scaler import GradScaler
-from torch.utils.data._utils import fetch
+from torch.utils.data._utils import fetch, pin_memory, worker
 
 from .distributed import fsdp_group_class
 
@@ -32,6 +32,8 @@ FETCH_BATCH = [
     Patch(fetch._MapDatasetFetcher, "fetch"),
     Patch(fetch._IterableDatasetFetcher, "fetch"),
 ]
+PIN_BATCH = [Patch(pin_memory, "pin_memory")]
+WORKER_LOOP = Patch(worker, "_worker_loop")
 
 # Calls that the recorder keeps whole, since the ops within do not add up to them.
 CALL_MODULE = [Patch(nn.Module, "__call__")]

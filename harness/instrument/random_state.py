@@ -37,6 +37,11 @@ class RandomState(NamedTuple):
             PythonRandomState.save() if with_python else None,
         )
 
+    def has_moved_on(self) -> bool:
+        """Whether torch has drawn a random number since."""
+        now = RandomState.save()
+        return not all(map(torch.equal, (self.cpu, *self.gpus), (now.cpu, *now.gpus)))
+
     def restore(self) -> None:
         torch.default_generator.set_state(self.cpu)
         for generator, state in zip(_gpu_generators(), self.gpus, strict=False):

@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from threading import get_ident
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 from torch.overrides import TorchFunctionMode
@@ -74,7 +73,7 @@ class Recorder:
             and not is_compiling()
             and get_ident() == self._thread
             and internals.transform_level() is None
-            and not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+            and not internals.is_capturing_cuda_graph()
         )
 
     def pause(self) -> Callable[[], None]:

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 
 from . import internals, patches
 from .checks import StepChecker
+from .device_asserts import raising_before_asserts
 from .failures import Listener
 from .leaves import leaves_of, node_of, roots_of
 from .patches import intercepted
@@ -59,6 +60,7 @@ class Session:
             stack.enter_context(register_optimizer_step_pre_hook(eager(self._before_update)))
             stack.enter_context(register_optimizer_step_post_hook(eager(self._after_update)))
             stack.enter_context(without_anomaly_mode())
+            stack.enter_context(raising_before_asserts())
             stack.callback(self._checker.flush)
             stack.callback(recorder.stop)
             stack.callback(self.steps.guards.close)

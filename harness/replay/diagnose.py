@@ -18,6 +18,7 @@ from ..tracing.course import Course
 from ..tracing.culprits import Evidence, culprits_of
 from ..tracing.tracer import Tracer
 from .comparison import Agreement, Summary, compare, is_close, summarize
+from .compiled import finite_when_eager
 from .experiments import Trial, choose_origin
 from .step import NotRepeatable, Replay, ReplayableStep
 
@@ -62,7 +63,9 @@ class _NotNonFinite(Exception):
 
 
 class _StayedFinite(NotRepeatable):
-    pass
+    def __init__(self, replay: Replay) -> None:
+        super().__init__(f"it stayed finite{_excuse(replay)}")
+        self.is_compiled, self.draws = replay.is_compiled, replay.draws_in_compiled_code
 
 
 def diagnose(
@@ -106,11 +109,7 @@ def diagnose(
     except Exception as error:  # the failure is a result, even if it cannot be traced
         if onset.error and not culprits_of(onset.error, Tracer(registry)).evidence:
             return None
-        why = str(error) if isinstance(error, NotRepeatable) else f"it raised {describe(error)}"
-        note = f"A replay of the step did not reproduce the failure, since {why}."
-        is_own = onset.subject is not Subject.GRADIENT and any(any(s.counts) for s in live)
-        is_clean = isinstance(error, _StayedFinite) and not is_own
-        return Finding(watched.noting(note), may_be_received=is_clean)
+        return _unreproduced(watched, error, onset, live)
     fuller = next(s for s in again if s.diagnosis.origin == chosen.origin)
     diagnosis, sizes = fuller.diagnosis.noting(*chosen.notes, *seen.notes), focused.magnitudes
     return Finding(diagnosis, fuller.birth, seen.batch, sizes.summary() if sizes else None)
@@ -129,6 +128,23 @@ def diagnose_traced(onset: Onset, checker: StepChecker, tracer: Tracer) -> Findi
     return Finding(chosen.noting(*[_STEERED] * (evidence is Evidence.STEERED)), found[0].birth)
 
 
+def _unreproduced(
+    watched: Diagnosis, error: Exception, onset: Onset, live: list[Summary]
+) -> Finding:
+    why = str(error) if isinstance(error, NotRepeatable) else f"it raised {describe(error)}"
+    unknown = watched.noting(f"A replay of the step did not reproduce the failure, since {why}.")
+    if not isinstance(error, _StayedFinite):
+        return Finding(unknown)
+    if error.is_compiled:
+        unknown = finite_when_eager(watched, error.draws)
+    is_own = onset.subject is not Subject.GRADIENT and any(any(each.counts) for each in live)
+    return Finding(unknown, may_be_received=not is_own)
+
+
+def _excuse(replay: Replay) -> str:
+    return "".join(f". {caveat.rstrip('.')}" for caveat in replay.caveats)
+
+
 def _observe(
     replay: Replay, tracer: Tracer, onset: Onset, live: list[Summary], checker: StepChecker
 ) -> _Observation:
@@ -139,9 +155,8 @@ def _observe(
             raise _NotNonFinite
     if tracer.mishaps and not suspects(culprits, onset, checker, tracer):
         raise NotRepeatable(f"the tracer could not follow {tracer.mishaps[0].rstrip('.')}")
-    excuse = "".join(f". {caveat.rstrip('.')}" for caveat in replay.caveats)
     if not onset.error and all(map(is_finite, culprits)):
-        raise _StayedFinite(f"it stayed finite{excuse}")
+        raise _StayedFinite(replay)
     is_comparable = not _is_about_local_gradients(replay, onset)
     live = live * is_comparable
     agreements = [compare(then, summarize(now)) for then, now in zip(live, culprits, strict=False)]
@@ -152,7 +167,7 @@ def _observe(
     if not is_complete or agreement > (
         Agreement.BOTH_BAD if replay.caveats else Agreement.SAME_BAD_VALUES
     ):
-        raise NotRepeatable(f"its bad values are not those of the run{excuse}")
+        raise NotRepeatable(f"its bad values are not those of the run{_excuse(replay)}")
 
     # A value that nothing saw made cannot be cleared by experiment, so in doubt it comes first.
     found = sorted(

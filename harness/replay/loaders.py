@@ -1,4 +1,4 @@
-"""Following bad values out of DataLoader workers."""
+"""Following bad values out of DataLoader workers, and through the thread that pins memory."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,27 +16,44 @@ from ..tracing.lineage import Lineage
 Fetch = Callable[[], Any]
 Marked = list[tuple[Tensor, Lineage]]
 
-_receivers: dict[int, Callable[[Tensor, Lineage], None]] = {}
+Receive = Callable[[Tensor, Lineage], None]
+
+_receivers: list[Receive] = []
 
 
 @contextmanager
 def following_workers(
-    fetch_marked: Callable[[Fetch], tuple[Any, Marked]], receive: Callable[[Tensor, Lineage], None]
+    fetch_marked: Callable[[Fetch], tuple[Any, Marked]],
+    receive: Receive,
+    lineage_of: Callable[[Tensor], Lineage],
 ) -> Iterator[None]:
-    """Have forked workers fetch through `fetch_marked`, and hand its marks to `receive` here."""
+    """Have workers fetch through `fetch_marked`, and hand its marks to `receive` here."""
 
     def fetch(original: Callable[..., Any], *args: Any) -> Any:
         if get_worker_info() is None:
             return original(*args)
         batch, marked = fetch_marked(lambda: original(*args))
-        return _InTransit(id(receive), batch, marked) if marked else batch
+        return _InTransit(batch, marked) if marked else batch
 
-    _receivers[id(receive)] = receive
+    def pin(original: Callable[..., Any], data: Any, *args: Any, **kwargs: Any) -> Any:
+        pinned = original(data, *args, **kwargs)
+        for _, lineage in marks_in(data, lineage_of) if isinstance(data, Tensor) else ():
+            _arrive(None, [(pinned, lineage)])
+        return pinned
+
+    _receivers.append(receive)
     try:
-        with patches.intercepted(patches.FETCH_BATCH, fetch):
+        with (
+            patches.intercepted(patches.FETCH_BATCH, fetch),
+            patches.intercepted(patches.PIN_BATCH, pin),
+        ):
             yield
     finally:
-        del _receivers[id(receive)]
+        _receivers.remove(receive)
+
+
+def is_following_workers() -> bool:
+    return bool(_receivers)
 
 
 def marks_in(batch: Any, lineage_of: Callable[[Tensor], Lineage]) -> Marked:
@@ -48,16 +65,15 @@ def marks_in(batch: Any, lineage_of: Callable[[Tensor], Lineage]) -> Marked:
 class _InTransit:
     """Unpickling it hands over the marks, and gives the bare batch."""
 
-    receiver: int
     batch: Any
     marked: Marked
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self.receiver, self.batch, self.marked)
+        return _arrive, (self.batch, self.marked)
 
 
-def _arrive(receiver: int, batch: Any, marked: Marked) -> Any:
-    if receive := _receivers.get(receiver):
+def _arrive(batch: Any, marked: Marked) -> Any:
+    for receive in _receivers:
         with internals.unobserved():
             for tensor, lineage in marked:
                 receive(tensor, lineage)

@@ -68,7 +68,9 @@ class LoopDiagnoser:
         with self._stack:
             self._stack.enter_context(self.session.installed())
             self._stack.enter_context(logging_errors(lambda: self.checker.steps))
-            self._stack.enter_context(following_workers(self._fetch_in_worker, self.receive))
+            self._stack.enter_context(
+                following_workers(self._fetch_in_worker, self.receive, self._marks_of)
+            )
             self._stack.enter_context(following_checkpoints(self))
             self._trace_if_due()
             yield
@@ -186,13 +188,16 @@ class LoopDiagnoser:
 
     def _fetch_in_worker(self, fetch: Fetch) -> tuple[Any, Marked]:
         if self._tracer:
-            return (batch := fetch()), marks_in(batch, self._tracer.marks.of)
+            return (batch := fetch()), marks_in(batch, self._marks_of)
         self._recorder.leave_inherited_tape()
         batch, tape = fetch(), self._recorder.tape
         with internals.unobserved():
             is_bad = any(are_bad(tensors_in(batch)))
         self._recorder.unrecorded(tape.flush if is_bad else tape.clear)
-        return batch, marks_in(batch, self._survivors.marks.of) if is_bad else []
+        return batch, marks_in(batch, self._marks_of) if is_bad else []
+
+    def _marks_of(self, tensor: Tensor) -> Lineage:
+        return (self._tracer or self._survivors).marks.of(tensor)
 
     def lineages_of(self, tensors: list[Tensor]) -> list[Lineage]:
         if self._tracer:

@@ -48,6 +48,7 @@ class Playback:
         self.confirmed: list[Tensor] = []  # live tensors whose marks the replay has borne out
         self.roots: list[Tensor] = []  # of the backward pass, if one ran
         self.is_approximate = False
+        self.drawing: set[Entry] = set()  # random numbers
         self._entries, self._tracer, self._joint = entries, tracer, joint or JointReplays()
         self._values: dict[Slot, Tensor] = {}
         self._position = {entry: position for position, entry in enumerate(entries)}
@@ -107,6 +108,8 @@ class Playback:
             first_node, first_made = internals.next_node_number(), len(self.rollback.made)
         returned = self._call(entry, args, kwargs)
         with internals.unobserved():
+            if entry.random and entry.random.has_moved_on():
+                self.drawing.add(entry)
             results = tensors_in(returned) if entry.results else []
             if entry.nodes:
                 made = (reference() for reference in self.rollback.made[first_made:])

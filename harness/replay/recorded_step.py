@@ -122,12 +122,14 @@ class RecordedStep:
         failure, onset, counterpart = self.failure, self.failure.onset, playback.counterparts.of
         error = playback.errors.get(failure.last_call) if failure.last_call else None
         agreements = [playback.agreements[entry] for entry in essential - playback.errors.keys()]
-        is_compiled = any(internals.is_compiled(entry.callee) for entry in essential)
+        compiled = {entry for entry in essential if internals.is_compiled(entry.callee)}
         replay = Replay(
             error=error if onset.error else None,
             is_whole=bool(failure.optimizer or (playback.roots and not error)),
             agreement=max(agreements, default=Agreement.SAME),
-            caveats=[APPROXIMATE] * playback.is_approximate + [EAGER] * is_compiled,
+            caveats=[APPROXIMATE] * playback.is_approximate + [EAGER] * bool(compiled),
+            is_compiled=bool(compiled),
+            draws_in_compiled_code=bool(compiled & playback.drawing),
         )
         if onset.subject is Subject.PARAMETER:
             replay.named[onset.subject] = dict(zip(onset.symptom.names, onset.tensors, strict=True))

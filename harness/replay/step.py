@@ -28,6 +28,8 @@ class Replay:
     agreement: Agreement = Agreement.SAME  # of the values on the way, with the live ones
     caveats: list[str] = field(default_factory=list)  # why its values may rightly differ
     has_local_gradients: bool = False  # this rank's own, where the run's were those of all ranks
+    is_compiled: bool = False  # in part, when the run made the step
+    draws_in_compiled_code: bool = False
     batch: object = None
 
 

@@ -55,6 +55,7 @@ def watch(
     from ..instrument.registry import ModuleRegistry
     from ..replay.diagnose import Finding
     from ..replay.loop import LoopDiagnoser
+    from ..replay.spawned_workers import recording_in_spawned_workers
 
     if not isinstance(model, torch.nn.Module | None):
         raise TypeError(f"watch takes an nn.Module first, not a {type(model).__name__}")
@@ -98,6 +99,7 @@ def watch(
         loop.checker.damage.on_warning = warn
         for optimizer in optimizers:
             loop.session.steps.adopt(optimizer)
+        stack.enter_context(recording_in_spawned_workers())
         stack.enter_context(loop.watching())
         try:
             yield

@@ -41,6 +41,8 @@ class Op:
     moves: bool  # it only copies elements, unless it is told to accumulate
     is_built_in: bool  # others may have any effect, so they are never run again
     is_collective: bool = False
+    # It gives a view or else a copy, as `contiguous` does. It arrives whole only beneath autograd.
+    may_copy: bool = False
 
     @property
     def leaves_uninitialised(self) -> bool:
@@ -81,6 +83,7 @@ def op_of(func: Any) -> Op:
         moves=name in _MOVING and "reduce" not in dict(arguments),
         is_built_in=func.namespace == "aten",
         is_collective=is_collective,
+        may_copy=func.is_view and internals.is_composite(func),
     )
 
 

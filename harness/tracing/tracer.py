@@ -94,6 +94,9 @@ class Tracer(internals.DispatchMode):
             self._has_met_dtensors = True
             return NotImplemented  # so it makes its ops on this rank's shards, which come here
         op, kwargs = op_of(func), kwargs or {}
+        if op.may_copy:
+            with self:
+                return func.decompose(*args, **kwargs)
         if not op.makes_values:
             return func(*args, **kwargs)
         if self._untagged:

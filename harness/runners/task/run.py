@@ -13,6 +13,7 @@ from ...core.errors import describe
 from ...core.journal import Journal
 from ...core.runs import SAFE, RunResult, RunSpec, judge_finite
 from ...instrument.checks import Onset, StepChecker
+from ...instrument.device_asserts import raising_before_asserts
 from ...replay.diagnose import Finding
 from ...replay.reproducer import save_evidence
 from ...tracing.attribution import untraced
@@ -40,7 +41,7 @@ def run_task(spec: RunSpec, folder: Path, examination: Examination | None = None
     """Train, writing steps to `folder` and files to its artifacts folder."""
     files = folder / artifacts.FOLDER
     finding = None
-    with Journal(folder, files) as journal:
+    with Journal(folder, files) as journal, raising_before_asserts():
         training = _train(spec, folder, journal)
         checker, onset = training.checker, training.onset
         outcome = judge_finite(training.score, spec.effective.min_score)

@@ -1,0 +1,53 @@
+"""Raising before a NaN can trip a device-side assert, which would leave nothing to diagnose.
+
+After such an assert no tensor on the GPU can be read. So the few ops that assert on their values
+are checked first, at one GPU sync a call, and a bad call raises what it would on the CPU.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import internals
+from .norms import can_be_bad, is_finite
+
+_DEVICE_TYPE = "cuda"
+_aten = torch.ops.aten
+_ASSERTING_OPS = [
+    _aten.binary_cross_entropy.default,
+    _aten.multinomial.default,
+    _aten.bernoulli.default,
+    _aten.bernoulli_.Tensor,
+    _aten.poisson.default,
+]
+
+_blocks = 0  # that are open, as for `watch` in a script under `explain`
+
+
+@contextmanager
+def raising_before_asserts() -> Iterator[None]:
+    global _blocks
+    ops = [] if _blocks else _ASSERTING_OPS
+    _blocks += 1
+    try:
+        with internals.before_kernels({op: partial(_check, op) for op in ops}):
+            yield
+    finally:
+        _blocks -= 1
+
+
+def _check(op: Any, *args: Any, **kwargs: Any) -> None:
+    read = args[1:] if op is _aten.bernoulli_.Tensor else args
+    on_device = [arg for arg in read if isinstance(arg, Tensor) and arg.device.type == _DEVICE_TYPE]
+    if not on_device or internals.is_capturing_cuda_graph():
+        return
+    with internals.unobserved():
+        if all(is_finite(tensor) for tensor in on_device if can_be_bad(tensor)):
+            return
+        copies = [arg.to("cpu", copy=True) if isinstance(arg, Tensor) else arg for arg in args]
+        with torch.random.fork_rng(devices=[]):
+            internals.call_cpu_kernel(op, *copies)
