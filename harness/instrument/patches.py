@@ -33,7 +33,7 @@ FETCH_BATCH = [
     Patch(fetch._IterableDatasetFetcher, "fetch"),
 ]
 PIN_BATCH = [Patch(pin_memory, "pin_memory")]
-WORKER_LOOP = Patch(worker, "_worker_loop")
+WORKER_LOOP = [Patch(worker, "_worker_loop")]
 
 # Calls that the recorder keeps whole, since the ops within do not add up to them.
 CALL_MODULE = [Patch(nn.Module, "__call__")]

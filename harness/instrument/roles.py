@@ -16,7 +16,16 @@ from . import internals
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 _TORCH = Path(torch.__file__).parent
 _PLUMBING = {"torch", "hydra", "omegaconf"}
-_MACHINERY = ("overrides.py", "autograd/", "utils/", "_", "nn/modules/", "nn/utils/parametriz")
+_MACHINERY = (
+    "overrides.py",
+    "autograd/",
+    "utils/",
+    "_",
+    "nn/modules/",
+    "nn/utils/parametriz",
+    "distributed/",
+    "nn/parallel/",
+)
 
 
 # Innermost first: each frame's code, its instruction, and its global variables.

@@ -9,17 +9,17 @@ from ..instrument.registry import ModuleRegistry
 from .loaders import is_following_workers
 from .loop import LoopDiagnoser
 
-_worker_loop = getattr(*WORKER_LOOP)
+_worker_loop = getattr(*WORKER_LOOP[0])
 
 
 @contextmanager
 def recording_in_spawned_workers() -> Iterator[None]:
-    before = getattr(*WORKER_LOOP)
-    setattr(*WORKER_LOOP, _recorded_worker_loop)  # a wrapper would be pickled as the original
+    before = getattr(*WORKER_LOOP[0])
+    setattr(*WORKER_LOOP[0], _recorded_worker_loop)  # a wrapper would be pickled as the original
     try:
         yield
     finally:
-        setattr(*WORKER_LOOP, before)
+        setattr(*WORKER_LOOP[0], before)
 
 
 def _recorded_worker_loop(*args: Any, **kwargs: Any) -> None:
