@@ -4,25 +4,30 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import lru_cache
 
 from harness.core.errors import StoreError
 from harness.reports.groups import Group, grouped
+from harness.reports.series import Series, series_in
 from harness.store.location import Location
 from harness.store.model import Run
-from harness.store.reader import Curves, Reader
+from harness.store.reader import Curves, NoStore, Reader
 
 _CACHED_CURVES = 1000
 _REST = 4  # times as long as the last reading took, so that a large store is not hammered
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Contents:
-    version: int = 0
+    """The store at one time. Any change in it gives a new object."""
+
     groups: list[Group] = field(default_factory=list)
     trouble: StoreError | None = None
+    read_at: datetime | None = None  # when the store last answered, if it no longer does
     _reader: Reader | None = None
     _curves: Callable[[Run], Curves] | None = None
+    _series: dict[str, list[Series]] = field(default_factory=dict, init=False)
 
     @property
     def reader(self) -> Reader:
@@ -33,6 +38,12 @@ class Contents:
         assert self._curves
         return self._curves(run)
 
+    def series(self, scenario: str) -> list[Series]:
+        if scenario not in self._series:
+            own = [group for group in self.groups if group.scenario == scenario]
+            self._series[scenario] = series_in(self.reader, own)
+        return self._series[scenario]
+
 
 class LiveStore:
     def __init__(self, location: Location) -> None:
@@ -41,6 +52,7 @@ class LiveStore:
         self._runs: dict[object, Run] = {}
         self._stamp: object = None
         self._due = 0.0
+        self._read_at: datetime | None = None
         self._lock = threading.Lock()
 
     def refresh_soon(self) -> None:
@@ -50,31 +62,29 @@ class LiveStore:
     def refresh(self) -> None:
         with self._lock:
             started, stamp = time.monotonic(), self._file_stamp()
-            if stamp and stamp == self._stamp:
-                return
             try:
-                self._read()
-                self._stamp = stamp
+                if not stamp or stamp != self._stamp:
+                    self._read()
+                self._stamp, self._read_at = stamp, datetime.now()
             except StoreError as error:
+                self._stamp = None
                 if str(error) != str(self.contents.trouble):
-                    self._publish(replace(self.contents, trouble=error))
-            self._due = time.monotonic() + _REST * (time.monotonic() - started)
+                    # What a silent store last said may still hold. A removed one holds nothing.
+                    kept = Contents() if isinstance(error, NoStore) else self.contents
+                    self.contents = replace(kept, trouble=error, read_at=self._read_at)
+            took = 0 if self.contents.trouble else time.monotonic() - started
+            self._due = time.monotonic() + _REST * took
 
     def _read(self) -> None:
-        contents = self.contents
-        if contents._reader is None:
+        contents, file = self.contents, self.location.file
+        if contents._reader is None or (file and not file.exists()):
             reader = Reader(self.location)
-            contents = replace(
-                contents, _reader=reader, _curves=lru_cache(_CACHED_CURVES)(reader.curves)
-            )
+            contents = Contents(_reader=reader, _curves=lru_cache(_CACHED_CURVES)(reader.curves))
         found = {(r.id, r.steps, r.outcome, r.requested): r for r in contents.reader.runs()}
         if found.keys() != self._runs.keys() or contents.trouble or contents is not self.contents:
             # A run that has not changed stays the same object, and so keeps its cached curves.
             self._runs = {state: self._runs.get(state, run) for state, run in found.items()}
-            self._publish(replace(contents, groups=grouped(self._runs.values()), trouble=None))
-
-    def _publish(self, contents: Contents) -> None:
-        self.contents = replace(contents, version=contents.version + 1)
+            self.contents = replace(contents, groups=grouped(self._runs.values()), trouble=None)
 
     def _file_stamp(self) -> object:
         file = self.location.file

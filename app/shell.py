@@ -1,48 +1,55 @@
 """The frame around the pages: navigation, the state of the store, and live updates."""
 
+from collections.abc import Callable
+
 import streamlit as st
 
-from harness.core.errors import UsageError
+from harness.core.errors import StoreError, UsageError, unknown
 from harness.reports.html import parts
 from harness.store.location import Location, redact
 from harness.store.reader import NoStore
 
-from . import selection
 from .live import Contents, LiveStore
+from .navigation import NotFound, Place
 from .views import compare, op, overview, run
+from .widgets import controls
 
-_PAGES = {"overview": overview.show, "compare": compare.show, "run": run.show}
+_PAGES = {"overview": overview.show, "compare": compare.show, "op": op.show, "run": run.show}
 _FIRST_SWEEP = "python -m harness scenario=renlu_vgg11 seed=0..19"
 _POLL_SECONDS = 2
-_LAYOUT = "<style>.stMainBlockContainer { padding-top: 4rem; max-width: 88rem; }</style>"
 
 
 def main() -> None:
     st.set_page_config(page_title="nan-harness", layout="wide")
-    st.html(_LAYOUT + str(parts().style()))
-    store = _live_store(Location.current().uri)
-    if "version" not in st.session_state:
+    store, place = _live_store(Location.current().uri), Place.current()
+    if "has_read" not in st.session_state:
         store.refresh()
-    contents = store.contents
-    st.session_state["version"] = contents.version
+        st.session_state["has_read"] = True
+    contents, is_cut_short = store.contents, False
 
-    title, menu, where = st.columns([2, 5, 5], vertical_alignment="center")
-    title.html(parts().heading("nan-harness"))
-    with menu:
-        page = selection.page(["overview", "compare", "op", "run"])
-    where.text(str(store.location), width="stretch", text_alignment="right")
-    try:
-        if page == "op":
-            op.show()
-        elif contents.groups:
-            if contents.trouble:
-                _say_trouble(contents.trouble, "The store stopped answering. This view is older.")
-            _PAGES[page](contents)
-        else:
-            _show_nothing(contents)
-    except UsageError as error:
-        _say_trouble(error, "This cannot be shown.")
-    _follow(store)
+    st.html(controls().head())
+    links = [
+        (Place(name, place.scenario, place.settings).url, name.capitalize(), name == place.page)
+        for name in _PAGES
+    ]
+    st.html(controls().menu(links, store.location), unsafe_allow_javascript=True)
+    with st.container():
+        try:
+            _show(contents, place)
+        except NotFound as error:
+            _say_trouble(error, "This link leads to something that is not there.")
+        except UsageError as error:
+            _say_trouble(error, "This cannot be shown.")
+            is_cut_short = isinstance(error, StoreError) and not contents.trouble
+
+    def is_outdated() -> bool:
+        store.refresh_soon()
+        if place.page == "op":
+            return op.is_outdated()
+        return store.contents is not contents or is_cut_short
+
+    st.session_state["is_drawing"] = True
+    _poll(is_outdated)
 
 
 @st.cache_resource(show_spinner=False)
@@ -51,17 +58,31 @@ def _live_store(uri: str) -> LiveStore:
 
 
 @st.fragment(run_every=_POLL_SECONDS)
-def _follow(store: LiveStore) -> None:
-    store.refresh_soon()
-    if store.contents.version != st.session_state["version"]:
+def _poll(is_outdated: Callable[[], bool]) -> None:
+    """It also runs at the end of each drawing, where a rerun could follow a rerun without rest."""
+    if not st.session_state.pop("is_drawing", False) and is_outdated():
         st.rerun()
+
+
+def _show(contents: Contents, place: Place) -> None:
+    if place.page not in _PAGES:
+        raise NotFound(unknown("page", place.page, _PAGES))
+    if place.page != "op" and not contents.groups:
+        _show_nothing(contents)
+        return
+    if place.page != "op" and contents.trouble:
+        lead = f"The store stopped answering. This view is from {contents.read_at:%H:%M:%S}."
+        _say_trouble(contents.trouble, lead)
+    _PAGES[place.page](contents, place)
+    with st.expander("Terms"):
+        st.html(parts().terms())
 
 
 def _show_nothing(contents: Contents) -> None:
     if contents.trouble and not isinstance(contents.trouble, NoStore):
         _say_trouble(contents.trouble, "The store cannot be read.")
         return
-    st.info("There is no store here yet." if contents.trouble else "The store holds no runs yet.")
+    st.info("There is no store here." if contents.trouble else "The store holds no runs yet.")
     st.write("Run a sweep, and this page fills in as it goes:")
     st.code(_FIRST_SWEEP, language="bash")
 

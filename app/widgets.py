@@ -1,34 +1,52 @@
 """Small pieces that several pages use."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import altair as alt
 import streamlit as st
 
-from harness.reports.html import parts
+from harness.reports.html import parts, templates
 from harness.reports.tables import to_csv
 
 
-def chart(drawn: Any, **options: Any) -> None:
+def controls() -> Any:
+    """The macros of controls.html.jinja. They escape all that they are given."""
+    environment = templates(Path(__file__).with_name("templates"))
+    return environment.get_template("controls.html.jinja").module
+
+
+def chart(drawn: Any) -> None:
     """Like `st.altair_chart`, which spends half of a page's time validating the chart."""
     if drawn is None:
-        st.caption("Nothing to draw yet.")
+        st.caption("Nothing to draw.")
         return
     rows, drawn.data = drawn.data, alt.NamedData("rows")
     specification = {**drawn.to_dict(validate=False), "config": {}}
     specification["datasets"] = {**specification.get("datasets", {}), "rows": rows}
-    st.vega_lite_chart(specification, width="stretch", **options)
+    st.vega_lite_chart(specification, width="stretch")
 
 
 def section(title: str, note: str = "") -> None:
     st.html(parts().statement(title, [note]))
 
 
-def download(name: str, content: Callable[[], str], label: str = "Download CSV") -> None:
+def notice(text: str | None) -> None:
+    if text:
+        st.html(parts().notice(text))
+
+
+def download(name: str, content: str, label: str = "Download CSV") -> None:
+    """Streamlit would take a function too, but the next poll may then free the file too soon."""
     st.download_button(label, content, f"{name}.csv", "text/csv", key=name, on_click="ignore")
 
 
 def table(name: str, rows: Sequence[Mapping[str, Any]]) -> None:
-    st.dataframe(rows, hide_index=True)
-    download(name, lambda: to_csv(list(rows[0]), rows))
+    cells = [{key: _as_text(value) for key, value in row.items()} for row in rows]
+    st.html(parts().plain_table(cells))
+    download(name, to_csv(list(rows[0]), rows))
+
+
+def _as_text(value: object) -> str:
+    return f"{value:.5g}" if isinstance(value, float) else str(value)

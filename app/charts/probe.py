@@ -9,7 +9,7 @@ import pandas as pd
 
 from harness.probing.model import Probe, Trace
 from harness.reports.axis import LogAxis
-from harness.reports.charts import log_y, tooltips
+from harness.reports.charts import tooltips, value_y
 
 _LINEAR_UP_TO = 1e4
 _MOST_TICKS = 7
@@ -32,7 +32,7 @@ def probe_chart(probe: Probe, trace: Trace, quantity: str, colour: str) -> Any:
     )
     x = _input_axis(probe.input, trace.inputs[0], trace.inputs[-1])
     line = alt.Chart().mark_line(color=colour, strokeWidth=2)
-    line = line.encode(x=x, y=log_y(axis, values, quantity), detail=alt.Detail("stretch:N"))
+    line = line.encode(x=x, y=value_y(axis, values, quantity), detail=alt.Detail("stretch:N"))
     bands = []
     for problem, (shade, opacity) in _SHADES.items():
         regions = [r for r in trace.regions if (r.quantity, r.problem) == (quantity, problem)]

@@ -1,59 +1,123 @@
-"""Two variants on the same seeds."""
+"""Two variants on the same seeds, and the same variants before an edit."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import streamlit as st
 
 from harness.reports import charts as shared
+from harness.reports.by_value import ByValue
 from harness.reports.comparison import compare
+from harness.reports.dose_response import dose_response_chart
 from harness.reports.groups import Group
 from harness.reports.html import parts
-from harness.reports.summary import Summary, summarise
-from harness.reports.tables import as_csv, remarks, runs_as_csv
+from harness.reports.summary import summarise
+from harness.reports.tables import as_csv, footnotes, runs_as_csv
+from harness.reports.variants import edit_between, variant_code
+from harness.reports.versions import before_and_after, version_before
 from harness.store.model import Run
 
-from .. import charts, selection, widgets
+from .. import charts, widgets
 from ..live import Contents
+from ..navigation import Place, choose, choose_group, line_at_fault
+
+_NONE = "none"
 
 
-def show(contents: Contents) -> None:
-    columns = st.columns([3, 4, 2, 2])
-    group = selection.group(contents.groups, columns)
-    names = list(group.variants)
-    usual = group.usual_pairs[0] if len(names) > 1 else (names[0], names[0])
-    with columns[2]:
-        first = selection.choose("Variant", "a", names, usual[0])
-    with columns[3]:
-        second = selection.choose("Against", "b", names, usual[1])
-    variants = list(dict.fromkeys([first, second]))
-    rows = [summarise(group, name) for name in variants]
+def show(contents: Contents, place: Place) -> None:
+    with st.container(horizontal=True):
+        group = choose_group(contents.groups, place)
+        place = replace(place, scenario=group.scenario, settings=group.settings)
+        variants = _choose_variants(group, place)
     runs = [run for name in variants for run in group.variants[name]]
 
-    _show_verdict(group, rows, runs)
+    _show_verdict(group, variants, runs)
+    edited = version_before(group, contents.groups)
+    if edited:
+        _show_before(contents, group, variants, place, edited.settings)
+    for series in contents.series(group.scenario):
+        if group in series.groups.values():
+            note = "Only runs with the same code, data and other settings as those chosen above."
+            widgets.section(f"Outcomes {series.label}", note)
+            widgets.chart(dose_response_chart(series, variants))
     _show_charts(contents, group, variants, runs)
-    _show_swept_settings(contents.groups, group, variants)
-    _show_sources(contents, group, variants)
+
+    widgets.section("Seed by seed", "Click a mark to open its run.")
+    seeds, found = sorted({run.seed for run in runs}), {(r.variant, r.seed): r for r in runs}
+    st.html(widgets.controls().seed_grid(variants, seeds, found, group.colours, Place.of_run))
+    widgets.section("What differs", "The code and settings that the runs were made with.")
+    st.html(parts().code_blocks(variant_code(contents.reader, group, variants)))
+    if not edited:
+        _show_before(contents, group, variants, place, _NONE)
 
 
-def _show_verdict(group: Group, rows: Sequence[Summary], runs: Sequence[Run]) -> None:
-    said = [line for row in rows for line in remarks(row)]
-    if len(rows) == 2:
-        comparison = compare(group, rows[0].variant, rows[1].variant)
+def _choose_variants(group: Group, place: Place) -> list[str]:
+    names, owner = [*group.variants], f"With these settings, {group.scenario}"
+
+    def with_first(name: str) -> Place:
+        """Choosing the second one swaps the two."""
+        return replace(place, a=name, b=usual if name == place.b else place.b)
+
+    usual = place.a or next((name for name in names if name != place.b), names[0])
+    first = choose("Variant", names, place.a, with_first, usual, owner=owner, width=170)
+    asked = place.b if place.b != first else None
+    if not (others := group.others(first)) and not asked:
+        return [first]
+    second = choose(
+        "Second variant",
+        others,
+        asked,
+        lambda name: replace(place, a=first, b=name),
+        owner=owner,
+        width=170,
+    )
+    return [first, second]
+
+
+def _show_verdict(group: Group, variants: Sequence[str], runs: Sequence[Run]) -> None:
+    rows = [summarise(group, name) for name in variants]
+    said = [line for row in rows for line in footnotes(row)]
+    if len(variants) == 2:
+        comparison = compare(group, *variants)
         st.html(parts().statement(comparison.verdict, [*comparison.caveats, *said]))
     else:
-        st.html(parts().statement("A verdict needs two variants on the same seeds.", said))
-    st.html(parts().summary_table(rows, group.colours))
-    with st.container(horizontal=True):
-        if examples := [row.origins[0].example for row in rows if row.origins]:
-            example = next(run for run in runs if run.id == examples[0])
-            st.button(
-                "Show the line at fault",
-                type="primary",
-                on_click=selection.go_to_run,
-                args=(example,),
-            )
-        widgets.download("summary", lambda: as_csv(rows), "Summary as CSV")
-        widgets.download("runs", lambda: runs_as_csv(runs), "Runs as CSV")
+        st.html(parts().statement(f"Only {variants[0]} has runs with these settings so far.", said))
+    st.html(parts().summary_table(group, rows))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if fault := line_at_fault(group, rows):
+            link = widgets.controls().link_bar("Show the line at fault", fault, is_primary=True)
+            st.html(link, width="content")
+        widgets.download("summary", as_csv(rows), "Summary as CSV")
+        widgets.download("runs", runs_as_csv(runs), "Runs as CSV")
+
+
+def _show_before(
+    contents: Contents, group: Group, variants: Sequence[str], place: Place, default: str
+) -> None:
+    own = ByValue.of([g for g in contents.groups if g.scenario == group.scenario]).groups
+    others = {other.settings: other for other in own if other is not group}
+    if not (others or place.before):
+        return
+    widgets.section("Before against now", "Each variant against itself, on the same seeds.")
+    chosen = choose(
+        "Settings before",
+        {_NONE: "none", **{key: other.label for key, other in others.items()}},
+        place.before,
+        lambda key: replace(place, before=key),
+        default,
+        width=500,
+        owner=f"In the store, {group.scenario}",
+    )
+    if chosen == _NONE:
+        return
+    before = others[chosen]
+    now = replace(group, variants={name: group.variants[name] for name in variants})
+    if not (found := before_and_after(before, now).comparisons):
+        st.html(parts().statement("No seed has ended for one variant under both settings."))
+        return
+    st.html(parts().verdicts(found))
+    if diff := edit_between(contents.reader, before, now):
+        st.html(parts().diff_block(diff))
 
 
 def _show_charts(
@@ -70,44 +134,7 @@ def _show_charts(
     with right:
         widgets.section("Gradient norms", f"A line for {which}; a cross marks its onset.")
         widgets.chart(shared.curves_chart(drawn, contents.curves, "grad_norm", colours))
-        widgets.section("Scores", "Of the runs that stayed finite. The dashes mark min_score.")
         bar = runs[-1].params.get("scenario.min_score")
+        dashes = " Left of the dashes, at min_score, a run has stalled." * bool(bar)
+        widgets.section("Scores", f"Of the runs that stayed finite.{dashes}")
         widgets.chart(charts.scores_chart(runs, colours, float(bar) if bar else None))
-
-    def open_picked() -> None:
-        picked = {point["run"] for point in st.session_state["grid"]["selection"]["picked"]}
-        for run in runs:
-            if run.id in picked:
-                selection.go_to_run(run)
-
-    widgets.section("Seed by seed", "Click a mark to open its run.")
-    widgets.chart(charts.outcome_grid(runs, colours), key="grid", on_select=open_picked)
-
-
-def _show_swept_settings(groups: Sequence[Group], group: Group, variants: Sequence[str]) -> None:
-    if not group.differences:
-        return
-    widgets.section("Failure rate by setting", "With all other settings as chosen above.")
-    with st.columns(3)[0]:
-        setting = selection.choose("Setting", "setting", list(group.differences))
-    rows = [
-        summarise(other, name)
-        for other in group.along(setting, groups)
-        for name in variants
-        if name in other.variants
-    ]
-    widgets.chart(charts.rates_chart(rows, setting, group.colours))
-
-
-def _show_sources(contents: Contents, group: Group, variants: Sequence[str]) -> None:
-    widgets.section("What differs", "The code and settings that the runs were made with.")
-    examples = [max(group.variants[name], key=lambda run: run.precedence) for name in variants]
-    for column, run in zip(st.columns(len(examples), gap="large"), examples, strict=True):
-        own = [
-            f"{key} = {value}"
-            for key, value in run.params.items()
-            if key.startswith("scenario.") and any(e.params.get(key) != value for e in examples)
-        ]
-        column.html(parts().statement(run.variant, own))
-        for source in contents.reader.sources(run).values() if run.is_counted else ():
-            column.code(source, language="python", wrap_lines=True)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import streamlit as st
@@ -11,28 +12,39 @@ from harness.core import records
 from harness.core.errors import UsageError
 from harness.probing.model import Probe, Trace
 from harness.reports.html import parts
+from harness.reports.ordering import by_scenario
 from harness.reports.palette import colours
 from harness.sweep.planning.catalog import Catalog
 
-from .. import charts, selection, widgets
+from .. import charts, widgets
+from ..live import Contents
+from ..navigation import NotFound, Place, choose
 
-_CACHE_SECONDS = 600
+_MOST_CACHED = 32
 
 
-def show() -> None:
-    config_dir = next((word for word in sys.argv[1:] if Path(word, "scenario").is_dir()), None)
-    catalog = Catalog.discover(Path(config_dir) if config_dir else None)
-    columns = st.columns([3, 3, 2])
-    with columns[0]:
-        scenario = selection.choose("Scenario", "scenario", list(catalog.files), "nber_loss")
-    probe = _probe(scenario, config_dir, catalog.file_of(scenario).stat().st_mtime)
-    with columns[1]:
-        case = selection.choose("Case", "case", list(dict.fromkeys(t.case for t in probe.traces)))
-    with columns[2]:
-        precisions = list(dict.fromkeys(trace.precision for trace in probe.traces))
-        precision = selection.choose("Precision", "precision", precisions)
+def show(contents: Contents, place: Place) -> None:
+    st.session_state.pop("probe", None)
+    with st.container(horizontal=True):
+        file = _choose_scenario(contents, place)
+        place = replace(place, scenario=file.stem)
+        probe = st.session_state["probe"] = _current_probe(file)
+        cases = [*dict.fromkeys(trace.case for trace in probe.traces)]
+        case = choose(
+            "Case", cases, place.case, lambda name: replace(place, case=name), owner="The probe"
+        )
+        precision = choose(
+            "Precision",
+            [*dict.fromkeys(trace.precision for trace in probe.traces)],
+            place.precision,
+            lambda name: replace(place, precision=name),
+            owner="The probe",
+        )
 
-    st.caption("Red shading is non-finite. Yellow is finite, but over 1% (bf16: 3%) off float64.")
+    widgets.section(
+        f"The op of {file.name}, as its code is now",
+        "Red shading is non-finite. Yellow is finite, but over 1% (bf16: 3%) off float64.",
+    )
     traces = [t for t in probe.traces if (t.case, t.precision) == (case, precision)]
     palette = colours(trace.variant for trace in traces)
     for trace in traces:
@@ -47,6 +59,30 @@ def show() -> None:
         widgets.table("regions", regions)
 
 
+def is_outdated() -> bool:
+    """Whether a file behind the probe on this page has been edited."""
+    return "probe" in st.session_state and not st.session_state["probe"].is_current
+
+
+def _choose_scenario(contents: Contents, place: Place) -> Path:
+    folder = _config_dir()
+    catalog = Catalog.discover(Path(folder) if folder else None)
+    swept = [sweeps.scenario for sweeps in by_scenario(contents.groups)]
+    asked = place.scenario or next(iter(swept), "nber_loss")
+    try:
+        name = choose("Scenario", [*catalog.files], asked, lambda name: Place("op", name))
+    except NotFound:
+        raise NotFound(
+            f"This page runs a scenario's own code, and finds no scenario/{asked}.yaml. "
+            "Start the dashboard with --config-dir DIR, where DIR holds that file."
+        ) from None
+    return catalog.file_of(name)
+
+
+def _config_dir() -> str | None:
+    return next((word for word in sys.argv[1:] if Path(word, "scenario").is_dir()), None)
+
+
 def _show_trace(probe: Probe, trace: Trace, colour: str) -> None:
     with st.container(border=True):
         st.html(parts().statement(trace.variant, ["; ".join(trace.findings)]))
@@ -55,12 +91,16 @@ def _show_trace(probe: Probe, trace: Trace, colour: str) -> None:
                 widgets.chart(charts.probe_chart(probe, trace, quantity, colour))
 
 
-@st.cache_resource(ttl=_CACHE_SECONDS, show_spinner="Running the probe...")
-def _probe(scenario: str, config_dir: str | None, modified: float) -> Probe:
+@st.cache_resource(
+    max_entries=_MOST_CACHED,
+    validate=lambda probe: probe.is_current,
+    show_spinner="Running the probe...",
+)
+def _current_probe(file: Path) -> Probe:
     """In a process of its own, so that neither torch nor the user's code enters the server."""
     command = [sys.executable, "-m", "harness", "probe", "--curves"]
-    command += ["--config-dir", config_dir] if config_dir else []
-    done = subprocess.run([*command, "--", scenario], capture_output=True, text=True, check=False)
+    command += ["--config-dir", folder] if (folder := _config_dir()) else []
+    done = subprocess.run([*command, "--", file.stem], capture_output=True, text=True, check=False)
     if done.returncode:
         raise UsageError(done.stderr.strip().rpartition("error: ")[2])
     return records.revive(Probe, json.loads(done.stdout.splitlines()[-1]))

@@ -1,45 +1,75 @@
-"""Every scenario's latest settings: what fails, how often and when."""
+"""Every scenario's sweeps, the worst settings first: what fails, how often and when."""
 
-from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import streamlit as st
 
+from harness.core.wording import counted
 from harness.reports.comparison import comparisons
+from harness.reports.dose_response import dose_response_chart
 from harness.reports.groups import Group
-from harness.reports.html import parts
-from harness.reports.summary import summaries
+from harness.reports.ordering import Sweeps, by_scenario
+from harness.reports.summary import Summary, summaries
 from harness.reports.tables import as_csv
+from harness.reports.versions import before_and_after, version_before
 
-from .. import selection, widgets
+from .. import widgets
 from ..live import Contents
+from ..navigation import Place, line_at_fault
+
+_MOST_UNFOLDED = 6  # settings of earlier sweeps
 
 
-def show(contents: Contents) -> None:
-    latest = {group.scenario: group for group in contents.groups}
-    counts = Counter(group.scenario for group in contents.groups)
-    for number, group in enumerate(latest.values()):
+@dataclass(frozen=True)
+class _Entry:
+    group: Group
+    rows: list[Summary]
+    verdicts: list[str]
+    compare: Place
+    fault: Place | None
+
+
+def show(contents: Contents, _: Place) -> None:
+    rows = []
+    for sweeps in by_scenario(contents.groups):
         with st.container(border=True):
-            _show_card(number, group, counts[group.scenario])
-    widgets.download("summary", lambda: as_csv(summaries(contents.groups)))
+            rows += _show_card(sweeps)
+            for series in contents.series(sweeps.scenario) if sweeps.searched else ():
+                if series.is_searched:
+                    widgets.section(f"Outcomes {series.label}")
+                    widgets.chart(dose_response_chart(series))
+    widgets.download("summary", as_csv(rows))
 
 
-def _show_card(number: int, group: Group, settings: int) -> None:
+def _show_card(sweeps: Sweeps) -> list[Summary]:
+    """Return the rows that it shows."""
+    latest, earlier, searched = (
+        [_entry(group, sweeps.groups) for group in groups]
+        for groups in (sweeps.latest, sweeps.earlier, sweeps.searched)
+    )
+    detail = f"its latest sweep: {len(latest)} settings, the worst first" * (len(latest) > 1)
+    folded = [
+        (
+            f"Earlier sweeps, perhaps of other code: {_tally(earlier)}",
+            earlier,
+            len(earlier) <= _MOST_UNFOLDED,
+        ),
+        (f"Tried by a search: {_tally(searched)}", searched, False),
+    ]
+    st.html(widgets.controls().card(sweeps.scenario, detail, latest, folded))
+    return [row for entry in (*latest, *earlier, *searched) for row in entry.rows]
+
+
+def _entry(group: Group, groups: Sequence[Group]) -> _Entry:
     rows = summaries([group])
-    title, buttons = st.columns([3, 2], vertical_alignment="center")
-    detail = group.label + (f", the latest of {settings} settings" if settings > 1 else "")
-    title.html(parts().heading(group.scenario, detail))
-    with buttons, st.container(horizontal=True, horizontal_alignment="right"):
-        st.button("Compare", key=f"compare {number}", on_click=selection.go_to_group, args=(group,))
-        if failing := next((row for row in rows if row.origins), None):
-            runs = group.variants[failing.variant]
-            example = next(run for run in runs if run.id == failing.origins[0].example)
-            st.button(
-                "Show the line at fault",
-                key=f"line {number}",
-                type="primary",
-                on_click=selection.go_to_run,
-                args=(example,),
-            )
-    st.html(parts().summary_table(rows, group.colours))
-    for comparison in comparisons(group)[:1]:
-        st.text(comparison.verdict)
+    found = comparisons(group)[:1]
+    if before := version_before(group, groups):
+        found += before_and_after(before, group).comparisons
+    verdicts = [comparison.verdict for comparison in found]
+    return _Entry(group, rows, verdicts, Place.of_group(group), line_at_fault(group, rows))
+
+
+def _tally(entries: Sequence[_Entry]) -> str:
+    failing = sum(entry.fault is not None for entry in entries)
+    return f"{counted(len(entries), 'setting')}, {failing or 'none'} with failures"

@@ -1,48 +1,71 @@
-"""One run: its diagnosis, its gradients, its twin, and how to repeat it."""
+"""One run: its diagnosis, its failing step, its twin, and how to repeat it."""
+
+from dataclasses import replace
 
 import streamlit as st
 
 from harness.core import artifacts
-from harness.core.runs import NAIVE, SAFE
-from harness.core.wording import counted
+from harness.core.runs import SAFE
+from harness.core.wording import counted, listed
 from harness.reports import charts as shared
+from harness.reports.failing_step import failing_step_chart
 from harness.reports.groups import Group
-from harness.reports.html import commands, parts
+from harness.reports.html import FAILING_STEP, commands, missing_artifacts, parts
+from harness.reports.tables import OWN_WEIGHTS
+from harness.reports.versions import edits_since
 from harness.store.model import RUNNING, Run
+from harness.store.reader import Reader
 
-from .. import charts, selection, widgets
+from .. import charts, widgets
 from ..live import Contents
+from ..navigation import Place, choose, choose_group, within
 
 _OUTPUT_BYTES = 20_000
 
 
-def show(contents: Contents) -> None:
-    columns = st.columns([3, 4, 2, 3])
-    group = selection.group(contents.groups, columns)
-    with columns[2]:
-        variant = selection.choose("Variant", "variant", list(group.variants))
-    runs = {str(run.seed): run for run in group.variants[variant]}
-    first_failure = next((seed for seed, run in runs.items() if run.failed), None)
-    with columns[3]:
-        seed = selection.choose(
-            "Seed", "seed", list(runs), first_failure, lambda seed: f"{seed}: {_fate(runs[seed])}"
-        )
-    run = runs[seed]
+def show(contents: Contents, place: Place) -> None:
+    with st.container(horizontal=True):
+        group = choose_group(contents.groups, place)
+        run = _choose_run(group, place)
+    reader = contents.reader
+    widgets.notice(missing_artifacts(reader, run))
+    _show_outcome(reader, run)
+    if run.failed:
+        _show_failing_step(reader, run)
 
-    diagnosis = contents.reader.diagnosis(run) if run.failed or run.warnings else None
-    if diagnosis:
-        st.html(parts().diagnosis_block(diagnosis))
-    else:
-        details = [run.origin, run.tags.get("reason")]
-        st.html(parts().statement(f"Seed {seed}: {_fate(run)}", [d for d in details if d]))
+    widgets.section("Repeat it" + ", or replay its failing step" * run.failed)
+    if run.outcome != RUNNING and (edits := edits_since(reader, run)):
+        widgets.notice(
+            f"Changed or gone since this run: {listed(edits)}. These commands use the files as "
+            "they are now, so they may give another result."
+        )
     st.code("\n".join(commands(run)), language="bash", wrap_lines=True)
     _show_twin(contents, group, run)
-    if run.outcome != RUNNING and (norms := contents.reader.layer_norms(run)) is not None:
-        widgets.section(
-            "Gradient norm by layer", "A cell that covers several steps shows the worst."
-        )
-        widgets.chart(charts.heat_map(norms))
-    _show_record(contents, run)
+    if run.outcome != RUNNING:
+        _show_layer_norms(reader, run)
+    _show_record(reader, run)
+
+
+def _choose_run(group: Group, place: Place) -> Run:
+    variant = choose(
+        "Variant",
+        [*group.variants],
+        place.variant,
+        lambda name: within(group, replace(place, variant=name)),
+        width=170,
+        owner=f"With these settings, {group.scenario}",
+    )
+    runs = {str(run.seed): run for run in group.variants[variant]}
+    seed = choose(
+        "Seed",
+        {seed: f"{seed}: {_fate(run)}" for seed, run in runs.items()},
+        place.seed,
+        lambda seed: Place.of_run(runs[seed]),
+        str(max(runs.values(), key=lambda run: (run.failed, bool(run.warnings))).seed),
+        width=320,
+        owner=f"With these settings, {variant}",
+    )
+    return runs[seed]
 
 
 def _fate(run: Run) -> str:
@@ -52,24 +75,69 @@ def _fate(run: Run) -> str:
     return f"{run.outcome}, {counted(run.steps, 'step')}{score}" + ", warned" * bool(run.warnings)
 
 
+def _show_outcome(reader: Reader, run: Run) -> None:
+    diagnosis = reader.diagnosis(run) if run.failed or run.warnings else None
+    if not (diagnosis and diagnosis.failed):
+        details = [detail for detail in (run.origin, run.tags.get("reason")) if detail]
+        st.html(parts().statement(f"Seed {run.seed}: {_fate(run)}", details))
+    if run.outcome == "stalled":
+        bar = run.params.get("scenario.min_score")
+        why = f"did not reach min_score, {bar}" if bar else "is NaN"
+        widgets.notice(f"It stayed finite, but did not learn: its score {why}.")
+    if diagnosis:
+        st.html(parts().diagnosis_block(diagnosis))
+
+
+def _show_failing_step(reader: Reader, run: Run) -> None:
+    magnitudes = reader.magnitudes(run)
+    if magnitudes and (chart := failing_step_chart(magnitudes)):
+        is_marked = any(line.is_origin for line in magnitudes.lines)
+        unmarked = " The origin is not among these lines." * (not is_marked)
+        widgets.section("The failing step", FAILING_STEP + unmarked)
+        widgets.chart(chart)
+    elif run.tags["format_version"] == "1":
+        st.caption("The release that stored this run did not measure its failing step.")
+
+
 def _show_twin(contents: Contents, group: Group, run: Run) -> None:
-    others = group.variants.get(NAIVE if run.variant == SAFE else SAFE, [])
-    twins = [other for other in others if other.seed == run.seed]
-    widgets.section("Beside its twin on the same seed" if twins else "Curves")
-    for twin in twins:
-        cure = {"true": "gets through", "false": "also fails"}.get(run.tags.get("cured", ""))
-        trial = f" Given this run's weights and batch, it {cure} the failing step." if cure else ""
-        with st.container(horizontal=True, vertical_alignment="center"):
-            st.text(f"{twin.variant}: {_fate(twin)}.{trial}")
-            st.button("Open the twin", on_click=selection.go_to_run, args=(twin,))
+    others = (other for name in group.others(run.variant) for other in group.variants[name])
+    twin = next((other for other in others if other.seed == run.seed), None)
+    widgets.section("Beside its twin on the same seed" if twin else "Curves")
+    if twin:
+        lead = f"{twin.variant}: {_fate(twin)}. {_trial(run, twin)}"
+        st.html(widgets.controls().link_bar("Open the twin", Place.of_run(twin), lead))
+    runs = [run, twin] if twin else [run]
     for column, metric in zip(st.columns(2, gap="large"), ["grad_norm", "loss"], strict=True):
         with column:
-            widgets.chart(
-                shared.curves_chart([run, *twins], contents.curves, metric, group.colours)
-            )
+            widgets.chart(shared.curves_chart(runs, contents.curves, metric, group.colours))
 
 
-def _show_record(contents: Contents, run: Run) -> None:
+def _trial(run: Run, twin: Run) -> str:
+    if twin.variant != SAFE or "cured" not in run.tags:
+        return ""
+    if run.tags["cured"] == "true":
+        return "Given this run's weights and batch, it gets through the failing step."
+    paradox = f" {OWN_WEIGHTS}" * (twin.is_counted and not twin.failed)
+    return f"Given this run's weights and batch, it fails that step too.{paradox}"
+
+
+def _show_layer_norms(reader: Reader, run: Run) -> None:
+    """Without the failing step, where one NaN has spread to every layer."""
+    norms = reader.layer_norms(run)
+    if norms is not None and run.onset_step is not None:
+        norms = norms[norms["step"] < run.onset_step]
+    if norms is not None and norms["step"].nunique() > 1:
+        title = "Gradient norm by layer" + ", before the failing step" * run.failed
+        widgets.section(title, "A cell that covers several steps shows the worst.")
+        widgets.chart(charts.heat_map(norms))
+
+
+def _show_record(reader: Reader, run: Run) -> None:
+    file = reader.artifact(run, artifacts.OUTPUT) if run.outcome != RUNNING else None
+    if file and (size := file.stat().st_size):
+        with file.open("rb") as output, st.expander("Output", expanded=run.outcome == "error"):
+            output.seek(max(0, size - _OUTPUT_BYTES))
+            st.code(output.read().decode(errors="replace"), language=None)
     left, right = st.columns(2, gap="large")
     with left:
         widgets.section("Config")
@@ -79,8 +147,3 @@ def _show_record(contents: Contents, run: Run) -> None:
         widgets.section("Provenance")
         tags = sorted({**run.tags, "run id": run.id}.items())
         widgets.table("provenance", [{"key": key, "value": value} for key, value in tags])
-    file = contents.reader.artifact(run, artifacts.OUTPUT) if run.outcome != RUNNING else None
-    if file and (size := file.stat().st_size):
-        with file.open("rb") as output, st.expander("Output", expanded=run.outcome == "error"):
-            output.seek(max(0, size - _OUTPUT_BYTES))
-            st.code(output.read().decode(errors="replace"), language=None)

@@ -2,7 +2,7 @@
 
 import json
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from ..core.files import make_importable
 from ..probing.model import Probe
@@ -13,6 +13,14 @@ def run(options: Namespace) -> int:
     catalog = Catalog.discover(options.config_dir)
     catalog.file_of(options.name)
 
+    if options.curves:
+        print(json.dumps(asdict(_with_files(options, catalog))))
+    else:
+        print(_text(options.name, _probe(options, catalog)))
+    return 0
+
+
+def _probe(options: Namespace, catalog: Catalog) -> Probe:
     from ..probing.probe import run_probe
     from ..sweep.planning.composing import hydra_session
     from ..sweep.planning.plan import load_scenario
@@ -20,9 +28,16 @@ def run(options: Namespace) -> int:
     with hydra_session(catalog):
         config = load_scenario(options.name, options.overrides, catalog)
     make_importable(catalog.import_roots)
-    probe = run_probe(options.name, config, catalog.import_roots)
-    print(json.dumps(asdict(probe)) if options.curves else _text(options.name, probe))
-    return 0
+    return run_probe(options.name, config, catalog.import_roots)
+
+
+def _with_files(options: Namespace, catalog: Catalog) -> Probe:
+    """So that the dashboard can tell when an edit has made it stale."""
+    from ..runners.files.tracking import files_read
+
+    with files_read() as files:
+        probe = _probe(options, catalog)
+    return replace(probe, files=files)
 
 
 def _text(name: str, probe: Probe) -> str:

@@ -60,7 +60,7 @@ def _show(reader: Reader, runs: list[Run], options: Namespace) -> None:
         rows = summary.summaries(groups)
         print(tables.as_json(rows) if options.json else tables.as_csv(rows), end="")
     elif options.html:
-        from ..reports.html import page
+        from ..reports.document import page
 
         options.html.write_text(page(reader, groups, pair, across), encoding="utf-8")
         say(f"Wrote {options.html}.")

@@ -1,6 +1,8 @@
 """What a probe finds, as plain data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from ..core.inputs import changed_at
 
 
 @dataclass(frozen=True)
@@ -47,3 +49,8 @@ class Probe:
     high: float
     reference: str | None  # the variant whose float64 result is the truth; else each one's own
     traces: list[Trace]
+    files: dict[str, int] = field(default_factory=dict)  # that it read, and when each had changed
+
+    @property
+    def is_current(self) -> bool:
+        return all(changed_at(path) == then for path, then in self.files.items())

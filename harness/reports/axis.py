@@ -1,4 +1,4 @@
-"""Putting values of any kind on one log axis, and thinning long curves."""
+"""Putting values of any kind on one axis, and thinning long curves."""
 
 import math
 from dataclasses import dataclass
@@ -64,6 +64,75 @@ class LogAxis:
         if np.isnan(values).any():
             labels[math.nan] = "NaN"
         return dict(zip(self.position(np.array([*labels])).tolist(), labels.values(), strict=True))
+
+
+@dataclass(frozen=True)
+class SymlogAxis:
+    """Linear up to about `unit` either side of 0 and logarithmic beyond, with the same lanes.
+
+    On a log axis, a curve that crosses 0 would swing through every decade at each crossing.
+    """
+
+    unit: float
+    low: float
+    high: float
+
+    @staticmethod
+    def fitting(values: np.ndarray) -> "SymlogAxis":
+        most = 10.0 ** LogAxis.fitting(values).high
+        usual = values[np.abs(values) <= most]
+        sizes = np.abs(usual[usual != 0])
+        if not len(sizes):
+            return SymlogAxis(1, -1, 1)
+        # No less than the range can be divided by.
+        unit = max(float(np.quantile(sizes, 0.2, method="nearest")), most / _ABSURD)
+        low, high = float(usual.min()), float(usual.max())
+        return SymlogAxis(unit, low, high if high > low else low + unit)
+
+    @property
+    def lane(self) -> float:
+        return 1.0  # and the scale is ten high
+
+    def position(self, values: np.ndarray) -> np.ndarray:
+        lanes = (values > self.high) * 1 - (values < self.low) + np.isposinf(values)
+        lanes = np.where(np.isnan(values), 3, lanes - np.isneginf(values))
+        height = self._height(np.clip(np.nan_to_num(values, nan=self.high), self.low, self.high))
+        bottom, top = self._height(self.low), self._height(self.high)
+        return np.asarray(10 * (height - bottom) / (top - bottom or 1) + lanes)
+
+    def is_on_scale(self, values: np.ndarray) -> np.ndarray:
+        return (values >= self.low) & (values <= self.high)
+
+    def ticks(self, values: np.ndarray) -> dict[float, str]:
+        """Round numbers at roughly even heights, and the lanes that `values` use."""
+        heights = np.linspace(self._height(self.low), self._height(self.high), _MOST_TICKS + 1)
+        edges = np.clip(np.sinh(heights) * self.unit, self.low, self.high)
+        labels = {tick: f"{tick:.10g}" for tick in map(_roundest, edges[:-1], edges[1:])}
+        is_finite = np.isfinite(values)
+        for label, found in [
+            ("higher", is_finite & (values > self.high)),
+            ("lower", is_finite & (values < self.low)),
+            ("inf", np.isposinf(values)),
+            ("-inf", np.isneginf(values)),
+            ("NaN", np.isnan(values)),
+        ]:
+            labels |= dict.fromkeys(values[found][:1].tolist(), label)
+        return dict(zip(self.position(np.array([*labels])).tolist(), labels.values(), strict=True))
+
+    def _height(self, values: np.ndarray | float) -> np.ndarray:
+        return np.asarray(np.arcsinh(np.divide(values, self.unit)))
+
+
+Axis = LogAxis | SymlogAxis
+
+
+def _roundest(low: float, high: float) -> float:
+    """0 if it lies between them, and else a number with few digits near their middle."""
+    if low <= 0 <= high:
+        return 0.0
+    middle, margin = low / 2 + high / 2, (high - low) / 6
+    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 18))
+    return next((each for each in rounded if low + margin <= each <= high - margin), middle)
 
 
 def thinned(values: np.ndarray, most: int) -> np.ndarray:

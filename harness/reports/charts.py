@@ -10,7 +10,7 @@ import pandas as pd
 
 from ..store.model import Run
 from ..store.reader import Curves
-from .axis import LogAxis, thinned
+from .axis import Axis, LogAxis, SymlogAxis, thinned
 from .groups import Group
 from .palette import Colours
 from .summary import survival
@@ -38,7 +38,7 @@ def share_y(field: str, title: str) -> alt.Y:
     return alt.Y(f"{field}:Q", title=title, stack=None).axis(format="%").scale(domain=[0, 1])
 
 
-def log_y(axis: LogAxis, values: np.ndarray, title: str) -> alt.Y:
+def value_y(axis: Axis, values: np.ndarray, title: str) -> alt.Y:
     """An axis for the field `y`, which holds `axis.position` of the values."""
     ticks = axis.ticks(values)
     used = [*ticks, *axis.position(values)]
@@ -97,7 +97,8 @@ def curves_chart(
         return None
     counts = [len(steps) for _, _, steps in kept]
     values = np.concatenate([values[steps] for _, values, steps in kept])
-    axis = LogAxis.fitting(values)
+    is_signed = (values[np.isfinite(values)] < 0).any()
+    axis = SymlogAxis.fitting(values) if is_signed else LogAxis.fitting(values)
     frame = pd.DataFrame(
         {
             "variant": np.repeat([run.variant for run, _, _ in kept], counts),
@@ -114,7 +115,7 @@ def curves_chart(
     title = {"loss": "loss", "grad_norm": "gradient norm"}[metric]
     base = alt.Chart().encode(
         x=_STEP,
-        y=log_y(axis, values, f"{title} (log scale)"),
+        y=value_y(axis, values, f"{title} ({'symlog' if is_signed else 'log'} scale)"),
         color=by_variant(colours, [run.variant for run in runs]),
         tooltip=tooltips("variant:N", "seed:Q", "step:Q", "value:N"),
     )

@@ -20,6 +20,7 @@ class Comparison:
     second_failed: int
     only_first: int
     only_second: int
+    first_stalled: int
     second_stalled: int
     p_value: float
     score_gain: Difference | None  # second minus first, where both have a score
@@ -50,7 +51,7 @@ class Comparison:
 
     @property
     def caveats(self) -> list[str]:
-        """What the verdict does not prove, and whether the second variant learns."""
+        """What the verdict does not prove, and whether the variants learn."""
         if not self.pairs:
             return []
         lines = [] if self.is_conclusive else [self._what_would_settle_it()]
@@ -59,11 +60,15 @@ class Comparison:
             lines.append(f"0 of {self.pairs} still allows a true failure rate of {percent(bound)}.")
         if self.left_out:
             lines.append(f"This leaves out {counted(self.left_out, 'seed')} with an error.")
-        if self.second_stalled:
-            lines.append(
-                f"{self.second} stalled on {self.second_stalled} of {self.pairs} seeds: it stayed "
-                "finite there, but did not learn."
-            )
+        lines += [
+            f"{name} stalled on {count} of {self.pairs} seeds: it stayed finite there, but did "
+            "not learn."
+            for name, count in [
+                (self.first, self.first_stalled),
+                (self.second, self.second_stalled),
+            ]
+            if count
+        ]
         return [*lines, self._scores()]
 
     def _what_would_settle_it(self) -> str:
@@ -103,6 +108,7 @@ def compare_runs(
         second_failed=sum(b.failed for _, b in pairs),
         only_first=only_first,
         only_second=only_second,
+        first_stalled=sum(a.outcome == "stalled" for a, _ in pairs),
         second_stalled=sum(b.outcome == "stalled" for _, b in pairs),
         p_value=statistics.mcnemar(only_first, only_second),
         score_gain=statistics.paired_difference([gain for gain in gains if math.isfinite(gain)]),

@@ -37,9 +37,13 @@ class Group:
         values = " ".join(
             f"{key.removeprefix('scenario.')}={value}" for key, value in self.differences.items()
         )
-        begun = datetime.fromtimestamp(min(run.started for run in self.runs) / 1000)
+        begun = datetime.fromtimestamp(self.begun / 1000)
         parts = filter(None, [values, self.version, f"{begun:%Y-%m-%d %H:%M}"])
         return f"{', '.join(parts)} [{self.settings}]"
+
+    @cached_property
+    def begun(self) -> int:
+        return min(run.started for run in self.runs)
 
     @cached_property
     def requested(self) -> int:
@@ -50,21 +54,19 @@ class Group:
         """Whether it is only a value that a search tried, which no sweep has asked for."""
         return not self.requested
 
-    def along(self, setting: str, groups: Iterable["Group"]) -> list["Group"]:
-        """The latest group at each value of `setting`, where all else is as in this one."""
-        others = {key: value for key, value in self.differences.items() if key != setting}
-        alike = [
-            group
-            for group in groups
-            if group.scenario == self.scenario and others.items() <= group.differences.items()
-        ]
-        return list({group.differences[setting]: group for group in [*alike, self]}.values())
-
     @property
     def usual_pairs(self) -> list[tuple[str, str]]:
         """Naive against each other variant, safe first; or else the first against the rest."""
         first, *others = self.variants
         return [(first, other) for other in sorted(others, key=lambda name: name != SAFE)]
+
+    def example(self, variant: str) -> Run:
+        """The run to read a variant's settings and code from."""
+        return max(self.variants[variant], key=lambda run: run.precedence)
+
+    def others(self, variant: str) -> list[str]:
+        """The variants to set beside this one, the likeliest first."""
+        return sorted(self.variants.keys() - {variant}, key=lambda n: (n != SAFE, n != NAIVE, n))
 
 
 def grouped(runs: Iterable[Run]) -> list[Group]:
@@ -91,7 +93,7 @@ def variant_order(name: str) -> tuple[bool, bool, str]:
 
 def _with_versions(groups: Sequence[Group]) -> Iterator[Group]:
     alike: dict[object, list[Group]] = defaultdict(list)
-    for group in sorted(groups, key=lambda group: min(run.started for run in group.runs)):
+    for group in sorted(groups, key=lambda group: group.begun):
         alike[tuple(group.differences.items())].append(group)
     for versions in alike.values():
         for number, group in enumerate(versions, 1):

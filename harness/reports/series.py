@@ -76,7 +76,7 @@ def series_in(reader: Reader, groups: Sequence[Group]) -> list[Series]:
     is in no series, since nothing then says which code it ran.
     """
     members: dict[str, list[_Member]] = defaultdict(list)
-    for group in sorted(groups, key=_begun):
+    for group in sorted(groups, key=lambda group: group.begun):
         if group.differences and (member := _member(reader, group)):
             members[group.scenario].append(member)
     return [
@@ -109,10 +109,6 @@ def _number(text: str) -> float | None:
 
 def _is_other_number(text: str, value: str) -> bool:
     return (number := _number(text)) is not None and shown(number) != shown(_number(value))
-
-
-def _begun(group: Group) -> int:
-    return min(run.started for run in group.runs)
 
 
 def _member(reader: Reader, group: Group) -> _Member | None:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, fields
 from typing import Any
@@ -13,6 +14,11 @@ from .comparison import percent
 from .summary import Summary
 
 _NOTHING = "-"
+_MOST_REASONS = 3
+OWN_WEIGHTS = (
+    "Its own runs can be healthy all the same: they train other weights, and need never reach "
+    "that state."
+)
 _DAMAGE = {
     "skipped_steps": "dropped updates",
     "optimizer_state": "the optimizer's state did not",
@@ -52,9 +58,30 @@ def damage(summary: Summary) -> Iterator[str]:
         )
 
 
+def alerts(summary: Summary, runs: Sequence[Run]) -> Iterator[str]:
+    """Why a low failure rate may be no good news. No page shows the rate without these."""
+    if summary.stalled:
+        bar = runs[-1].params.get("scenario.min_score")
+        yield (
+            f"{summary.variant} did not learn in {summary.stalled} of "
+            f"{counted(summary.runs, 'run')}. They stalled: they stayed finite, but "
+            + (f"their score did not reach min_score, {bar}." if bar else "their score is NaN.")
+        )
+    yield from damage(summary)
+    reasons = Counter(run.tags.get("reason", "") for run in runs if run.outcome == "error")
+    for reason, count in reasons.most_common(_MOST_REASONS):
+        yield f"{counted(count, 'run')} ended in an error: {reason}"
+    if len(reasons) > _MOST_REASONS:
+        yield f"{counted(len(reasons) - _MOST_REASONS, 'other error')} occurred too."
+
+
 def remarks(summary: Summary) -> Iterator[str]:
     """What the table's columns leave out."""
     yield from damage(summary)
+    yield from footnotes(summary)
+
+
+def footnotes(summary: Summary) -> Iterator[str]:
     if summary.runs and (unknown := summary.errors + summary.unfinished):
         yield (
             f"The rate of {summary.variant} leaves out {counted(unknown, 'run')} without a result, "
@@ -70,7 +97,7 @@ def remarks(summary: Summary) -> Iterator[str]:
         yield (
             f"On the same weights and batch, safe gets through {summary.cured} of "
             f"{counted(summary.cure_trials, 'failing step')} of {summary.variant}."
-        )
+        ) + f" {OWN_WEIGHTS}" * (summary.cured < summary.cure_trials)
     if summary.skipped_steps:
         yield (
             f"The finite runs of {summary.variant} skipped "

@@ -2,8 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..core.errors import UsageError, unknown
+from ..store.model import Run
+from ..store.reader import Reader
+from ..store.requests import Request
+from ..sweep import freshness
 from .comparison import Comparison, compare_runs
 from .groups import Group
 
@@ -22,6 +27,30 @@ def before_and_after(before: Group, after: Group) -> Across:
     ]
     sides = {"before": before.label, "now": after.label}
     return Across(sides, [comparison for comparison in found if comparison.pairs])
+
+
+def version_before(group: Group, groups: Sequence[Group]) -> Group | None:
+    """The last earlier group with the same settings, or with the same command before an edit."""
+
+    def is_version(other: Group) -> bool:
+        ours, theirs = group.runs[0], other.runs[0]
+        is_edit = "changed" in ours.tags and ours.overrides == theirs.overrides
+        return other.differences == group.differences or is_edit
+
+    earlier = [g for g in groups if g.scenario == group.scenario and g.begun < group.begun]
+    return max(filter(is_version, earlier), key=lambda other: other.begun, default=None)
+
+
+def edits_since(reader: Reader, run: Run) -> list[str]:
+    """The files, its YAML among them, that are no longer as the run found them."""
+    if not (spec := reader.spec(run)):
+        return []
+    own = freshness.located(
+        Request(spec.scenario, spec.file, spec.import_roots, spec.definition, ())
+    )
+    is_redefined = bool(spec.definition) and not freshness.is_as_defined(own)
+    changes = freshness.changes_since(reader, [run], own.import_roots, own.import_roots[-1])
+    return [Path(spec.file).name] * is_redefined + changes
 
 
 def named(groups: Sequence[Group], words: Sequence[str]) -> Across | None:

@@ -1,5 +1,6 @@
 """Runs as they are read back from the store."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -77,6 +78,10 @@ class Run:
         return f"{op} at {site} ({phase})"
 
     @property
+    def overrides(self) -> str:
+        return overrides_of(self.tags.get("command", ""))
+
+    @property
     def warnings(self) -> list[str]:
         """Their kinds."""
         return self.tags["warnings"].split(",") if self.tags.get("warnings") else []
@@ -110,6 +115,11 @@ def standing(runs: Iterable[Run]) -> list[Run]:
     """One run a key, though a replacement may be under way. Ordered by key."""
     best = {run.key: run for run in sorted(runs, key=lambda run: run.precedence)}
     return [best[key] for key in sorted(best)]
+
+
+def overrides_of(command: str) -> str:
+    """The part of a run's command that all the runs of its settings share."""
+    return re.split(" '?variant=", command)[0]
 
 
 def unclamped(value: float) -> float:

@@ -4,7 +4,6 @@ Which files a run reads is known only once it has run. So a fingerprint is first
 known before, and a new one is derived from it whenever a file that its runs read has changed.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,7 +16,7 @@ from ..core.inputs import Input, Inputs, digest_of
 from ..core.runs import COUNTED, RunSpec
 from ..core.wording import listed
 from ..store.location import redact
-from ..store.model import Run
+from ..store.model import Run, overrides_of
 from ..store.outbox import waiting
 from ..store.reader import Reader
 from .freshness import Record
@@ -106,10 +105,7 @@ def _sources(spec: RunSpec) -> tuple[Input, ...]:
 
 
 def _is_version_of(run: Run, spec: RunSpec) -> bool:
-    def overrides(command: str) -> str:
-        return re.split(" '?variant=", command)[0]
-
-    is_same_command = overrides(run.tags.get("command", "")) == overrides(redact(spec.command))
+    is_same_command = run.overrides == overrides_of(redact(spec.command))
     return run.base == spec.settings or (is_same_command and run.params["device"] == spec.device)
 
 

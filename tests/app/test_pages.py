@@ -1,7 +1,12 @@
 """The pages' logic, under Streamlit's AppTest."""
 
+import html
 import json
 import math
+import re
+import shutil
+import tarfile
+from urllib.parse import parse_qsl
 
 import pandas as pd
 import pytest
@@ -27,8 +32,13 @@ def text_of(app):
     return " ".join(" ".join(element.proto.body.split()) for element in app.get("html"))
 
 
-def click(app, label):
-    return ran(next(button for button in app.button if button.label == label).click())
+def chosen(app):
+    return re.findall(r"<option[^>]* selected[^>]*>([^<]*)", text_of(app))
+
+
+def follow(app, name):
+    address = html.unescape(re.search(rf'href="\?([^"]*)">{name}<', text_of(app))[1])
+    return open_app(**dict(parse_qsl(address)))
 
 
 @pytest.fixture
@@ -37,33 +47,67 @@ def results(swept, monkeypatch):
 
 
 def test_the_overview_agrees_with_report_and_leads_to_the_line(results, cli):
-    latest = cli.report()["naive"]
+    rows = json.loads(cli.ok("report", "--json", "--variant", "naive").out)
     app = open_app()
-    assert f"{latest['failed']} of 8" in text_of(app)
+    shown = re.findall(r"<b>naive</b></td> <td>(\d) of 8", text_of(app))
+    assert shown == sorted((str(row["failed"]) for row in rows), reverse=True)
     assert "sqrt at toy.py:15 (backward)" in text_of(app)
-    app = click(app, "Show the line at fault")
+    app = follow(app, "Show the line at fault")
     assert 'class="guilty"> 15 return x.sqrt()' in text_of(app)
     assert any("python -m harness replay" in code.value for code in app.code)
-    seed = app.selectbox("seed").value
-    app = click(app, "Open the twin")
-    assert (app.selectbox("variant").value, app.selectbox("seed").value) == ("safe", seed)
+    seed = chosen(app)[-1].partition(":")[0]
+    assert chosen(follow(app, "Open the twin"))[-1].startswith(f"{seed}: healthy")
 
 
 def test_compare_shows_the_verdict_every_chart_and_both_sources(results, cli):
     earliest = json.loads(cli.ok("report", "--json").out)[0]["settings"]
     said = cli.ok("report", "--compare", "safe", "naive").out
     app = open_app(page="compare", settings=earliest, a="safe", b="naive")
-    assert next(line for line in said.splitlines() if "paired exact test" in line) in text_of(app)
-    assert len(app.get("vega_lite_chart")) == 6
-    assert app.selectbox("setting").options == ["scenario.optimizer.lr"]
-    assert [code.value.split("(")[0] for code in app.code] == ["def floored_root", "def root"]
+    verdict = re.search(r'class="lead">([^<]*paired exact test[^<]*)', text_of(app))[1]
+    assert verdict in said
+    assert len(app.get("vega_lite_chart")) == 5
+    assert "Outcomes by optimizer.lr" in text_of(app)
+    assert re.findall(r"def (\w+)", text_of(app)) == ["floored_root", "root"]
 
 
-def test_the_selection_lives_in_the_url(results):
-    app = open_app(page="run", variant="safe", seed="5", settings="no longer there")
-    assert app.selectbox("seed").value == "5"
-    app = ran(app.selectbox("seed").select("6"))
-    assert app.query_params["seed"] in ("6", ["6"])
+@pytest.mark.parametrize(
+    ("page", "key", "said"),
+    [
+        ("run", "scenario", "no scenario 'gone'"),
+        ("run", "settings", "no settings 'gone'"),
+        ("run", "variant", "no variant 'gone'"),
+        ("run", "seed", "no seed 'gone'"),
+        ("compare", "b", "no second variant 'gone'"),
+        ("op", "scenario", "--config-dir"),
+    ],
+)
+def test_a_link_to_what_is_not_there_says_so_and_shows_nothing_else(results, page, key, said):
+    app = open_app(page=page, **{key: "gone"})
+    assert said in app.text[0].value
+    assert chosen(app)[-1] == "not found"
+    assert 'class="lead"' not in text_of(app)
+
+
+def test_missing_artifacts_and_edits_are_named(swept, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(swept, tmp_path / "copy"))
+    assert "since this run" not in text_of(open_app(page="run"))
+    file = tmp_path / "copy/scenario/toy.yaml"
+    file.write_text(file.read_text().replace("steps: 30", "steps: 31"))
+    assert "Changed or gone since this run: toy.yaml." in text_of(open_app(page="run"))
+    shutil.rmtree("mlruns")
+    assert "are missing: diagnosis.json" in text_of(open_app(page="run"))
+    assert "the artifacts of its runs are missing" in text_of(open_app(page="compare"))
+
+
+def test_a_store_of_the_first_release(tmp_path, monkeypatch):
+    with tarfile.open(ROOT / "tests/harness/format_1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(next(tmp_path.rglob("mlflow.db")).parent)
+    app = follow(open_app(), "Show the line at fault")
+    assert 'class="guilty"' in text_of(app)
+    assert "did not measure its failing step" in app.caption[0].value
+    assert not app.error
+    assert not open_app(page="compare").error
 
 
 def test_every_run_has_a_page(results):

@@ -10,7 +10,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from harness.reports import statistics
-from harness.reports.axis import LogAxis, thinned
+from harness.reports.axis import LogAxis, SymlogAxis, thinned
 from harness.reports.comparison import compare
 from harness.reports.console import print_report
 from harness.reports.groups import grouped
@@ -94,14 +94,13 @@ def test_a_result_stands_until_its_replacement_has_one():
     assert (standing([retry, old]), standing([new, old, retry])) == ([old], [new])
 
 
-def test_a_swept_setting_is_read_with_the_others_fixed():
+def test_a_label_names_the_settings_that_vary():
     runs = [
         fake_run(params={"scenario.lr": lr, "scenario.width": width}, tags={"settings": lr + width})
         for lr in "12"
         for width in "34"
     ]
     groups = grouped(runs)
-    assert [group.settings for group in groups[0].along("scenario.lr", groups)] == ["13", "23"]
     assert re.fullmatch(r"lr=1 width=3, 19\d\d-\d\d-\d\d \d\d:\d\d \[13\]", groups[0].label)
 
 
@@ -139,11 +138,21 @@ def test_special_values_get_lanes_and_leave_the_scale_alone():
     ]
 
 
+def test_a_curve_that_crosses_zero_does_not_swing_through_the_axis():
+    noise = np.random.default_rng(0).normal(0, 0.01, 1000)
+    loss = np.r_[np.linspace(1, -1, 1000) + noise, 1e-12, 1e30, math.nan]
+    axis = SymlogAxis.fitting(loss)
+    heights = axis.position(loss[:1001])
+    assert np.abs(np.diff(heights[:1000])).max() < np.ptp(heights) / 10
+    assert {"0", "higher", "NaN"} < set(axis.ticks(loss).values())
+
+
+@pytest.mark.parametrize("kind", [LogAxis, SymlogAxis])
 @seeded
 @given(st.lists(st.floats(), min_size=1))
-def test_positions_are_finite_and_keep_the_order(numbers):
+def test_positions_are_finite_and_keep_the_order(kind, numbers):
     values = np.sort(numbers)  # NaN last
-    axis = LogAxis.fitting(values)
+    axis = kind.fitting(values)
     positions = axis.position(values)
     assert np.isfinite([*positions, *axis.ticks(values)]).all()
     assert (np.diff(positions) >= 0).all()

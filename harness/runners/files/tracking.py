@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections import Counter
@@ -70,6 +71,17 @@ def logging_saves() -> AbstractContextManager[None]:
     from ...instrument.patches import SAVE_FILE, intercepted
 
     return intercepted(SAVE_FILE, _audited_save)
+
+
+@contextmanager
+def files_read() -> Iterator[dict[str, int]]:
+    """Once the block ends, this holds the user's files that it read, and when each had changed."""
+    files: dict[str, int] = {}
+    with tempfile.TemporaryDirectory(prefix="nan-harness-") as folder:
+        with logging_opens(Tracking("", folder, os.getcwd(), Authors(folder))):
+            yield files
+        reads = (a for a in log.read_log(Path(folder)) if a.kind == "read" and not a.pattern)
+        files.update({access.path: access.changed for access in reads})
 
 
 @cache  # a hook cannot be removed

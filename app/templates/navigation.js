@@ -1,0 +1,21 @@
+// Follows the page's links without loading it anew. Streamlit reruns when it sees `popstate`.
+if (!window.followsLinks) {
+  window.followsLinks = true;
+
+  const go = (url) => {
+    if (url !== location.search) history.pushState({}, "", url);
+    dispatchEvent(new PopStateEvent("popstate"));
+  };
+
+  addEventListener("click", (event) => {
+    const link = event.target.closest?.('.nh a[href^="?"]');
+    if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
+    event.preventDefault();
+    go(link.getAttribute("href"));
+    document.querySelector('[data-testid="stMain"]')?.scrollTo(0, 0);
+  });
+
+  addEventListener("change", (event) => {
+    if (event.target.matches(".nh select")) go(event.target.value);
+  });
+}
