@@ -135,6 +135,22 @@ def mlflow_runs(name="toy", view=1):
     return client.search_runs([client.get_experiment_by_name(name).experiment_id], "", view)
 
 
+def make_older_database(uri):
+    """With MLflow's own migrations, but for the last three."""
+    import sqlalchemy
+    from alembic import command
+    from alembic.script import ScriptDirectory
+    from mlflow.store.db.utils import _get_alembic_config
+    from mlflow.store.tracking.dbmodels.initial_models import Base
+
+    engine, config = sqlalchemy.create_engine(uri), _get_alembic_config(uri)
+    older = list(ScriptDirectory.from_config(config).walk_revisions())[3]
+    Base.metadata.create_all(engine)
+    with engine.begin() as config.attributes["connection"]:
+        command.upgrade(config, older.revision)
+    engine.dispose()
+
+
 def fake_run(
     variant="naive", seed=0, outcome="healthy", *, started=0, params=(), tags=(), **metrics
 ):

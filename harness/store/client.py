@@ -6,7 +6,9 @@ import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from ..core.errors import StoreError, UsageError
 from ..core.journal import Row
@@ -19,9 +21,11 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
 
 _PROBE_SECONDS = 5
+_SLOWEST_BYTES_A_SECOND = 250_000
+_TIMEOUT = "MLFLOW_HTTP_REQUEST_TIMEOUT"
 _DEFAULTS = {
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",  # the default waits four minutes for a dead server
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    _TIMEOUT: "30",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # the URL may hold credentials
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
 }
@@ -55,7 +59,7 @@ def load_mlflow() -> Any:
 
 
 def connect(location: Location) -> "MlflowClient":
-    """A client. For a database, this creates or migrates it: readers use SQL instead."""
+    """A client. For a database, this creates or migrates it: readers use SQL, and writers check."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     mlflow = load_mlflow()
@@ -105,6 +109,23 @@ def artifact_repository(run: Run, tracking_uri: str | None = None) -> Any:
     return registry.get_artifact_repository(run.artifact_uri, tracking_uri)
 
 
+def is_served(artifact_uri: str) -> bool:
+    """Whether it is a path on the tracking server, which says nothing of where that is."""
+    parts = urlsplit(artifact_uri)
+    return parts.scheme == "mlflow-artifacts" and not parts.netloc
+
+
+@contextmanager
+def time_to_transfer(size: int) -> Iterator[None]:
+    """A server answers only once it has passed a file on. MLflow's time-out is a global one."""
+    usual = os.environ[_TIMEOUT]
+    os.environ[_TIMEOUT] = str(int(usual) + size // _SLOWEST_BYTES_A_SECOND)
+    try:
+        yield
+    finally:
+        os.environ[_TIMEOUT] = usual
+
+
 def as_run(entity: Any) -> Run:
     metrics = {metric.key: metric for metric in entity.data.to_proto().metrics}
     return Run(
@@ -120,12 +141,23 @@ def as_run(entity: Any) -> Run:
 
 def _cure(error: BaseException) -> str:
     for cause in _chain(error):
+        if isinstance(cause, ImportError):
+            return _import_cure(cause)
         if isinstance(cause, OSError) and cause.errno in _BY_ERRNO:
             return _BY_ERRNO[cause.errno]
         code = getattr(cause, "sqlite_errorcode", 0) & 0xFF  # the higher bits only refine it
         if code in _BY_SQLITE_CODE:
             return _BY_SQLITE_CODE[code]
     return "Check that MLFLOW_TRACKING_URI names a working MLflow store."
+
+
+def _import_cure(error: ImportError) -> str:
+    if (error.name or "").partition(".")[0] == "sqlalchemy":
+        return (
+            f"MLflow {version('mlflow')} does not work with SQLAlchemy {version('sqlalchemy')}. "
+            "Run `pip install --upgrade mlflow`, or `pip install 'sqlalchemy<2.1'`."
+        )
+    return "The fault is in this Python environment: install that module, or reinstall MLflow."
 
 
 def _chain(error: BaseException) -> list[BaseException]:

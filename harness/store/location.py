@@ -9,7 +9,8 @@ from urllib.parse import unquote
 
 from ..core.errors import StoreError
 
-_DATABASES = ("sqlite", "postgresql", "mysql", "mssql")
+_DATABASES = ("sqlite", "postgresql", "mysql")
+_UNSUPPORTED = ("databricks", "mssql")  # which want other experiment names, and other SQL
 _SECRETS = re.compile(
     r"(?<=://)([^/:\s]*:\S*|[^/\s]*)(?=@)"  # a password may hold slashes
     r"|(?<=[?&])[^=&\s]*(password|token|secret|key)=[^&\s]*",
@@ -28,7 +29,12 @@ class Location:
         if uri.startswith("sqlite:///"):
             path = unquote(uri.removeprefix("sqlite:///").partition("?")[0])
             return Location.of_file(Path(path).expanduser().absolute())
-        if uri.startswith(("file:", "sqlite:")) or not re.match(r"[\w+-]+://|databricks$", uri):
+        if (kind := re.split(r"[+:-]", uri)[0]) in _UNSUPPORTED:
+            raise StoreError(
+                f"MLFLOW_TRACKING_URI names a {kind} store, which is not supported. Use SQLite, "
+                "PostgreSQL, MySQL or an MLflow server, as in http://HOST:PORT."
+            )
+        if uri.startswith(("file:", "sqlite:")) or not re.match(r"[\w+-]+://", uri):
             raise StoreError(
                 f"MLFLOW_TRACKING_URI={uri} is neither a database nor a server. "
                 "Use sqlite:///PATH/mlflow.db or http://HOST:PORT."

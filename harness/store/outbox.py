@@ -4,7 +4,11 @@ A run writes only to its own folder, an entry. So training never waits for MLflo
 ended survives a kill or a server that is down.
 """
 
+import os
 import shutil
+import socket
+import tempfile
+import threading
 import time
 import uuid
 from collections.abc import Iterator
@@ -18,6 +22,7 @@ from ..core import artifacts, records
 from ..core.runs import RunResult, RunSpec
 
 _LABEL, _RESULT, _LOCK = "label.json", "result.json", "lock"
+_HEARTBEAT_SECONDS, _SILENT_SECONDS = 30, 600
 
 
 @dataclass(frozen=True)
@@ -26,23 +31,33 @@ class Label:
     started: int  # milliseconds since the epoch
     provenance: dict[str, str]
     owner: str = ""  # the lock of its sweep, beside its folder
+    host: str = ""  # of that sweep
 
 
 class Owner:
     """While this lock is held, a living sweep is looking after the entries that name it.
 
-    One lock serves them all, since each would take a file descriptor.
+    One lock serves them all, since each would take a file descriptor. Some shared file systems keep
+    locks to each node, so for other nodes the sweep also keeps the file's time fresh.
     """
 
     def __init__(self, outbox: Path) -> None:
         outbox.mkdir(parents=True, exist_ok=True)
         self.file = outbox / f"{uuid.uuid4().hex}.lock"
         self._lock = _lock(self.file)
+        self._released = threading.Event()
+        threading.Thread(target=self._beat, name="heartbeat", daemon=True).start()
 
     def release(self) -> None:
         """Leave its entries to the next sweep."""
+        self._released.set()
         self.file.unlink(missing_ok=True)
         self._lock.release()
+
+    def _beat(self) -> None:
+        while not self._released.wait(_HEARTBEAT_SECONDS):
+            with suppress(OSError):
+                os.utime(self.file)
 
 
 class OutboxEntry:
@@ -60,7 +75,8 @@ class OutboxEntry:
     def create(owner: Owner, spec: RunSpec, provenance: dict[str, str]) -> "OutboxEntry":
         folder = owner.file.with_name(uuid.uuid4().hex)
         (folder / artifacts.FOLDER).mkdir(parents=True)
-        label = Label(spec, int(time.time() * 1000), provenance, owner.file.name)
+        started = int(time.time() * 1000)
+        label = Label(spec, started, provenance, owner.file.name, socket.gethostname())
         records.save(label, folder / _LABEL)  # last, since others pass over a folder without one
         return OutboxEntry(folder, label, is_recovered=False)
 
@@ -96,6 +112,8 @@ def abandoned(outbox: Path) -> Iterator[OutboxEntry]:
     for file in sorted(outbox.glob(f"*/{_LABEL}")):
         try:
             label = records.load(Label, file)
+            if label.host not in ("", socket.gethostname()) and _is_fresh(outbox / label.owner):
+                continue
             if label.owner:
                 _lock(outbox / label.owner).release()
                 (outbox / label.owner).unlink(missing_ok=True)
@@ -119,6 +137,13 @@ def waiting(outbox: Path) -> list[OutboxEntry]:
             entry = OutboxEntry(file.parent, records.load(Label, file.with_name(_LABEL)), True)
             entries += [entry] if entry.result() else []
     return entries
+
+
+def _is_fresh(file: Path) -> bool:
+    """By the file server's clock."""
+    with suppress(FileNotFoundError), tempfile.TemporaryFile(dir=file.parent) as now:
+        return os.fstat(now.fileno()).st_mtime - file.stat().st_mtime < _SILENT_SECONDS
+    return False
 
 
 def _lock(file: Path) -> FileLock:

@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .client import artifact_repository, as_run, check_reachable, connect, load_mlflow
+from .client import (
+    artifact_repository,
+    as_run,
+    check_reachable,
+    connect,
+    load_mlflow,
+    time_to_transfer,
+)
 from .location import Location
 from .model import Run, unclamped
 
@@ -33,9 +40,11 @@ class ServerSource:
         return {m.step: unclamped(m.value) for m in self._client.get_metric_history(run_id, key)}
 
     def download(self, run: Run, name: str, folder: Path) -> Path | None:
-        if name not in {file.path for file in self._client.list_artifacts(run.id)}:
+        sizes = {file.path: file.file_size for file in self._client.list_artifacts(run.id)}
+        if name not in sizes:
             return None
-        return Path(self._client.download_artifacts(run.id, name, str(folder)))
+        with time_to_transfer(sizes[name] or 0):
+            return Path(self._client.download_artifacts(run.id, name, str(folder)))
 
 
 def _pages(search: Callable[..., Any], *args: Any) -> Iterator[Any]:

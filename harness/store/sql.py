@@ -12,7 +12,8 @@ from typing import Any
 
 import sqlalchemy
 
-from .client import artifact_repository
+from ..core.errors import StoreError
+from .client import artifact_repository, is_served
 from .location import Location
 from .model import Run, unclamped
 
@@ -69,6 +70,17 @@ class SqlSource:
                 return {}
             return _grouped(list(connection.exec_driver_sql(_EXPERIMENT_TAGS)))
 
+    def revision(self) -> str | None:
+        """That of MLflow's schema: None if it has no tables yet, and empty if it has no record."""
+        with self._engine.connect() as connection:
+            tables = sqlalchemy.inspect(connection).get_table_names()
+            if "alembic_version" in tables and "runs" in tables:
+                return (
+                    connection.scalar(sqlalchemy.text("SELECT version_num FROM alembic_version"))
+                    or ""
+                )
+            return "" if "runs" in tables else None
+
     def history(self, run_id: str, key: str) -> dict[int, float]:
         with self._engine.connect() as connection:
             rows = connection.execute(sqlalchemy.text(_HISTORY), {"run": run_id, "key": key})
@@ -81,6 +93,11 @@ class SqlSource:
         return Path(repository.download_artifacts(name, str(folder)))
 
     def repository(self, run: Run) -> Any:
+        if is_served(run.artifact_uri):
+            raise StoreError(
+                f"the files of run {run.id} are kept by an MLflow server. Point "
+                "MLFLOW_TRACKING_URI at that server, and not at its database."
+            )
         return artifact_repository(run)
 
 

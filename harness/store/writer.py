@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +10,18 @@ from ..core import artifacts
 from ..core.errors import StoreError
 from ..core.journal import read_rows
 from ..core.runs import RunResult, RunSpec
-from . import keys
+from . import keys, migration
 from .bulk import insert_steps
-from .client import as_run, check_reachable, connect, explained, load_mlflow, log_steps
+from .client import (
+    as_run,
+    check_reachable,
+    connect,
+    explained,
+    is_served,
+    load_mlflow,
+    log_steps,
+    time_to_transfer,
+)
 from .creation import creation_lock, prepare_sqlite
 from .location import Location
 from .model import RUNNING, Run
@@ -24,6 +34,7 @@ _STEPS_AN_INSERT = 5000  # few enough that no reader waits long
 
 class Writer:
     def __init__(self, location: Location, go_ahead: Callable[[], object] = lambda: None) -> None:
+        """`go_ahead` is called before a database is created or migrated, and may raise."""
         self.location = location
         self._experiments: dict[str, str] = {}
         with explained(location, "write to"):
@@ -31,6 +42,11 @@ class Writer:
             if location.file:
                 prepare_sqlite(location, location.file, go_ahead)
             with creation_lock(location):
+                if location.is_database and migration.is_outdated(location):
+                    if not location.file:
+                        raise migration.refusal(location)
+                    go_ahead()
+                    migration.migrate_file(location, location.file)
                 self._client = connect(location)
         self._entities = load_mlflow().entities
 
@@ -95,6 +111,11 @@ class Writer:
                 f"the experiment {name} is in MLflow's bin. Restore it with `mlflow experiments "
                 f"restore -x {found.experiment_id}`, or remove it for good with `mlflow gc`."
             )
+        if self.location.is_database and is_served(found.artifact_location):
+            raise StoreError(
+                f"the experiment {name} was made through an MLflow server, which keeps its files. "
+                "Point MLFLOW_TRACKING_URI at that server, and not at its database."
+            )
         return str(found.experiment_id)
 
     def _open(self, entry: OutboxEntry) -> str:
@@ -155,7 +176,8 @@ class Writer:
         if local := self.location.beside_database(recorded):
             shutil.copytree(folder, local, dirs_exist_ok=True)
         else:
-            self._client.log_artifacts(run_id, str(folder))
+            with time_to_transfer(max((f.stat().st_size for f in folder.iterdir()), default=0)):
+                self._client.log_artifacts(run_id, str(folder))
 
     def _retire_duplicates(self, spec: RunSpec) -> None:
         """Soft-delete all but one run of the key. Sweeps that do this at once agree on which."""
@@ -175,10 +197,21 @@ class Writer:
         try:
             if run.outcome == RUNNING:
                 self._client.set_terminated(run.id, keys.STATUS["interrupted"])
-            self._client.delete_run(run.id)
+            self._delete(run)
         except Exception:
             if not self._is_deleted(run.id):
                 raise
+
+    def _delete(self, run: Run) -> None:
+        try:
+            self._client.delete_run(run.id)
+        except load_mlflow().MlflowException as error:
+            if error.get_http_status_code() != HTTPStatus.FORBIDDEN:
+                raise
+            # An editor may not delete. Without its fingerprint, a run is in no pool and no query.
+            if settings := self._client.get_run(run.id).data.tags.get("settings"):
+                self._client.set_tag(run.id, "settings.replaced", settings)
+                self._client.delete_tag(run.id, "settings")
 
     def _is_deleted(self, run_id: str) -> bool:
         return bool(self._client.get_run(run_id).info.lifecycle_stage != "active")

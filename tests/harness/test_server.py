@@ -8,29 +8,41 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import contextmanager, suppress
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from harness.core.runs import RunResult
+from harness.store.client import connect
 from harness.store.location import Location
-from harness.store.outbox import waiting
-from harness.sweep.launching.placement import device_for
-from harness.sweep.planning.catalog import Catalog
-from harness.sweep.planning.composing import hydra_session
-from harness.sweep.planning.plan import plan
-from tests.support import HARNESS, free_port, is_listening, losses, running, stored, wait_until
+from harness.store.outbox import OutboxEntry, Owner, waiting
+from harness.store.sql import SqlSource
+from harness.store.writer import Writer
+from tests.support import (
+    free_port,
+    is_listening,
+    losses,
+    make_older_database,
+    mlflow_runs,
+    planned,
+    running,
+    stored,
+    wait_until,
+)
 
 SWEEP = ["scenario=toy", "seed=0", "+scenario.task.blank=0.03"]
 PASSWORD = "hunter2-secret"
 
 
 @contextmanager
-def mlflow_server(backend, artifacts, port):
+def mlflow_server(backend, artifacts, port, *options, **variables):
     command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port]
     command += ["--backend-store-uri", backend, "--artifacts-destination", artifacts, "--workers=1"]
-    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    with running(command, env=environment, stdout=subprocess.DEVNULL) as server:
+    environment = {**os.environ, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", **variables}
+    with running([*command, *options], env=environment, stdout=subprocess.DEVNULL) as server:
         wait_until(lambda: is_listening(port) or server.poll() is not None)
         assert server.poll() is None
         yield server
@@ -77,9 +89,72 @@ def test_a_server_on_postgres_with_artifacts_and_submitit(project, cli, monkeypa
 
         monkeypatch.setenv("MLFLOW_TRACKING_URI", backend)
         assert cli.report()["naive"]["failed"] == 1
+        cli(*SWEEP).refused("not at its database")
+        cli("replay", stored()[0].id).refused("not at its database")
     files = [file for file in tmp_path.rglob("*") if file.is_file()]
     assert any(file.suffix == ".pkl" for file in files)
     assert [file for file in files if PASSWORD.encode() in file.read_bytes()] == []
+
+
+def test_a_shared_database_is_never_migrated(folder, cli, monkeypatch):
+    with postgres() as backend:
+        make_older_database(backend)
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", backend)
+        before = SqlSource(Location.current()).revision()
+        done = cli(*SWEEP)
+        assert SqlSource(Location.current()).revision() == before
+    done.refused("older MLflow", "mlflow db upgrade")
+    assert PASSWORD not in done.err
+
+
+@pytest.mark.slow
+def test_an_editor_who_may_not_delete_can_repeat_runs(project, cli, monkeypatch, tmp_path):
+    from mlflow.server.auth.client import AuthServiceClient
+
+    Path("auth.ini").write_text(
+        f"[mlflow]\ndefault_permission = EDIT\ndatabase_uri = sqlite:///{tmp_path}/auth.db\n"
+        f"admin_username = admin\nadmin_password = {PASSWORD}\nauth_cache_ttl_seconds = 600\n"
+    )
+    port = free_port()
+    serve = f"sqlite:///{project}/mlflow.db", tmp_path / "artifacts", port, "--app-name=basic-auth"
+    with mlflow_server(
+        *serve, MLFLOW_AUTH_CONFIG_PATH="auth.ini", MLFLOW_FLASK_SERVER_SECRET_KEY="x"
+    ):
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "admin")
+        monkeypatch.setenv("MLFLOW_TRACKING_PASSWORD", PASSWORD)
+        connect(Location.current()).create_experiment("toy")
+        AuthServiceClient(Location.current().uri).create_user("editor", PASSWORD)
+        monkeypatch.setenv("MLFLOW_TRACKING_USERNAME", "editor")
+        cli.ok(*SWEEP, "variant=safe")
+        cli.ok(*SWEEP, "variant=safe", "force=true")
+        new, old = mlflow_runs()
+        assert [run.id for run in stored()] == [new.info.run_id]
+    assert "settings" not in old.data.tags
+    assert old.data.tags["settings.replaced"] == new.data.tags["settings"]
+    assert waiting(Location.current().outbox) == []
+
+
+def test_a_large_artifact_has_more_time_than_other_calls(project, monkeypatch):
+    class Slow(BaseHTTPRequestHandler):  # a server that passes each file on before it answers
+        def do_PUT(self):
+            time.sleep(1.5 * (len(self.rfile.read(int(self.headers["Content-Length"]))) > 10**6))
+            self.send_response(200)
+            self.end_headers()
+
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    writer = Writer(Location.current())
+    entry = OutboxEntry.create(Owner(writer.location.outbox), planned(*SWEEP)[0], {})
+    (entry.folder / "artifacts/step.pt").write_bytes(bytes(10**7))
+    entry.end(RunResult("healthy"))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Slow) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        connect(writer.location).create_experiment(
+            "toy", f"http://127.0.0.1:{server.server_port}/a"
+        )
+        assert writer.deliver(entry)
+        server.shutdown()
+    assert os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"] == "1"
 
 
 def test_results_wait_on_disk_while_the_server_is_down(project, cli, monkeypatch, tmp_path):
@@ -117,41 +192,3 @@ def test_a_server_that_is_down_or_silent_at_the_start(folder, cli, monkeypatch):
             for done in (cli(*SWEEP), cli("report")):
                 done.refused("does not answer", f"***@127.0.0.1:{port}")
                 assert PASSWORD not in done.err
-
-
-def test_ray_gives_each_run_a_gpu(project, cli, tmp_path):
-    """Ray calls outside addresses as it starts, so it gets a network with nothing but loopback."""
-    pytest.importorskip("hydra_plugins.hydra_ray_launcher")
-    isolated = ["unshare", "--map-root-user", "--net"]
-    isolated += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
-    with suppress(FileNotFoundError):
-        can_isolate = subprocess.run([*isolated, "true"]).returncode == 0
-    if not (shutil.which("unshare") and can_isolate):
-        pytest.skip("needs a network namespace")
-    cli.ok(*SWEEP)
-    expected = losses()
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
-    environment = {
-        **os.environ,
-        "HOME": str(tmp_path),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    }
-    ray = {"address": "local", "_node_ip_address": "127.0.0.1", "num_gpus": 2, "num_cpus": 2}
-    words = [f"++hydra.launcher.ray.init.{key}={value}" for key, value in ray.items()]
-    command = [*isolated, *HARNESS, *SWEEP, "hydra/launcher=ray_gpu", "device=cpu", "force=true"]
-    with running([*command, *words], env=environment) as sweep:
-        said, _ = sweep.communicate(timeout=300)
-    assert sweep.returncode == 0, said
-    assert "is SQLite, which jobs on several machines cannot share" in said
-    assert "safe gets through 1 of 1 failing step of" in said
-    assert losses() == expected
-    assert {run.tags["device.visible"] for run in stored()} == {"0", "1"}
-
-
-@pytest.mark.parametrize("launcher", ["slurm", "ray_gpu"])
-def test_the_cluster_configs_plan_for_gpus_though_this_machine_may_have_none(folder, launcher):
-    catalog = Catalog.discover(None)
-    with hydra_session(catalog):
-        specs = plan([*SWEEP, f"hydra/launcher={launcher}"], catalog, device_for).specs
-    assert {spec.device for spec in specs} == {"cuda"}

@@ -1,10 +1,12 @@
 import errno
 import hashlib
 import os
+import socket
 import sqlite3
 import tarfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,7 +18,14 @@ from harness.store.location import Location, redact
 from harness.store.outbox import OutboxEntry, Owner, abandoned
 from harness.store.reader import Reader
 from harness.store.writer import Writer
-from tests.support import mlflow_client, mlflow_runs, planned, stored
+from tests.support import (
+    make_older_database,
+    mlflow_client,
+    mlflow_runs,
+    planned,
+    stored,
+    wait_until,
+)
 
 FORMAT_1 = Path(__file__).with_name("format_1.tar.gz")
 
@@ -73,6 +82,58 @@ def test_reading_never_migrates(project, cli):
     assert contents(project) == before
 
 
+def dump(file):
+    with closing(sqlite3.connect(file)) as database:
+        return list(database.iterdump())
+
+
+@pytest.mark.slow
+def test_an_older_file_is_backed_up_and_then_migrated(folder, cli):
+    make_older_database(f"sqlite:///{folder}/mlflow.db")
+    before = dump("mlflow.db")
+    cli("scenario=toy", "scenario.task._target_=toy.Absent").refused("cannot be imported")
+    assert dump("mlflow.db") == before
+    said = cli.ok("scenario=toy", "seed=0").err
+    (backup,) = folder.glob("mlflow.db.*")
+    assert "Migrating" in said and backup.name in said
+    assert dump(backup) == before
+    assert "Migrating" not in cli.ok("scenario=toy", "seed=0").err
+    assert len(mlflow_runs()) == 2
+
+
+def test_a_database_of_a_newer_mlflow_is_left_alone(project, cli):
+    with closing(sqlite3.connect("mlflow.db")) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = 'newer'")
+    before = dump("mlflow.db")
+    cli("scenario=toy").refused("a newer MLflow", "--upgrade mlflow")
+    assert dump("mlflow.db") == before
+
+
+def test_an_experiment_of_a_server_is_refused_before_any_run(project, cli):
+    mlflow_client().create_experiment("toy", "mlflow-artifacts:/1")
+    cli("scenario=toy").refused("made through an MLflow server", "not at its database")
+    assert stored() == []
+
+
+def test_a_living_sweep_on_another_node_keeps_its_runs(project, monkeypatch):
+    outbox = Location.current().outbox
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(socket, "gethostname", lambda: "another-node")
+        elsewhere.setattr("harness.store.outbox._HEARTBEAT_SECONDS", 0.01)
+        elsewhere.setattr("harness.store.outbox._lock", lambda file: file.touch() or Mock())
+        owner = Owner(outbox)  # whose lock cannot be seen from here
+        entry = entry_with(owner, [1.0])
+        os.utime(owner.file, (0, 0))
+        wait_until(lambda: owner.file.stat().st_mtime)
+    assert list(abandoned(outbox)) == []
+    assert entry.result() is None
+
+    owner.release()
+    owner.file.touch()
+    os.utime(owner.file, (0, 0))  # as when that node has gone down
+    assert [each.result().outcome for each in abandoned(outbox)] == ["interrupted"]
+
+
 def test_other_programs_runs_are_ignored_and_a_newer_format_is_refused(project, cli):
     client = mlflow_client()
     experiment = client.create_experiment("toy", str(project / "theirs"))
@@ -121,6 +182,13 @@ def test_a_bad_tracking_uri(folder, cli, monkeypatch, uri):
     cli("scenario=toy").refused("MLFLOW_TRACKING_URI")
 
 
+@pytest.mark.parametrize("uri", ["databricks", "databricks://profile", "mssql+pyodbc://me:pw@/db"])
+def test_a_store_that_cannot_work_is_refused(monkeypatch, uri):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    with pytest.raises(StoreError, match="is not supported"):
+        Location.current()
+
+
 @pytest.mark.parametrize(
     "uri",
     [
@@ -163,3 +231,10 @@ def test_advice_follows_the_sqlite_code(pragma, advice):
     with closing(sqlite3.connect(":memory:")) as database, pytest.raises(sqlite3.Error) as raised:
         database.executescript(f"PRAGMA {pragma}; CREATE TABLE a (b)")
     assert advice in advice_for(raised.value)
+
+
+def test_a_failed_import_is_not_blamed_on_the_uri():
+    with pytest.raises(ImportError) as raised:
+        from sqlalchemy.pool import NoSuchPool  # noqa: F401
+    assert "does not work with SQLAlchemy 2." in advice_for(raised.value)
+    assert "install that module" in advice_for(ModuleNotFoundError(name="psycopg2"))
