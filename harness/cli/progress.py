@@ -23,12 +23,15 @@ class Display:
         self._live = Live(self._bar, console=self._console, transient=True, auto_refresh=False)
         self._total = self._ended = 0
         self._store_is_down = False
+        self._noted: set[str] = set()
 
     def warn(self, message: str) -> None:
         self._console.print(Text(f"warning: {message}", "yellow"))
 
     def note(self, message: str) -> None:
-        self._console.print(Text(message))
+        if message not in self._noted:  # a search makes many sweeps
+            self._noted.add(message)
+            self._console.print(Text(message))
 
     def starting(self, runs: int, skipped: int, location: Location) -> None:
         already = f" {skipped} already ended; force=true repeats ended runs." if skipped else ""

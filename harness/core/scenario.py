@@ -54,6 +54,7 @@ class Scenario:
     diff: str | None = None  # its text, which planning fills in
     min_score: float | None = None
     threads: int = 1  # results depend on it, so it is no matter of the machine or the workers
+    gpus: int = 1  # for each run. On the CPU, the number of its ranks
     variants: dict[str, Any] = field(default_factory=dict)
     probe: dict[str, Any] | None = None
 

@@ -52,6 +52,7 @@ class Summary:
     warnings: dict[str, int]  # how many of those have each kind
     peak_loss: float | None  # the highest among the runs that stayed finite
     peak_grad_norm: float | None
+    gpu_models: tuple[str, ...]  # of all the variants' runs, which are paired
 
 
 def summarise(group: Group, variant: str) -> Summary:
@@ -93,6 +94,9 @@ def summarise(group: Group, variant: str) -> Summary:
         warnings=dict(Counter(kind for run in finite for kind in run.warnings)),
         peak_loss=_highest(finite, "peak_loss"),
         peak_grad_norm=_highest(finite, "peak_grad_norm"),
+        gpu_models=tuple(
+            sorted({r.tags["device.gpu"] for r in group.runs if "device.gpu" in r.tags})
+        ),
     )
 
 

@@ -93,6 +93,11 @@ def footnotes(summary: Summary) -> Iterator[str]:
             f"{counted(summary.shared_files, 'run')} of {summary.variant} read files that another "
             "run wrote, so they may not be independent. The tag shared_files names the files."
         )
+    if len(summary.gpu_models) > 1:
+        yield (
+            f"The runs of {summary.variant} and those paired with them used different GPU models, "
+            f"which round differently: {', '.join(summary.gpu_models)}."
+        )
     if summary.cure_trials:
         yield (
             f"On the same weights and batch, safe gets through {summary.cured} of "
@@ -121,6 +126,7 @@ def as_csv(summaries: Sequence[Summary]) -> str:
         {
             **asdict(summary),
             "origins": "; ".join(f"{o.failures} x {o.origin}" for o in summary.origins),
+            "gpu_models": "; ".join(summary.gpu_models),
             "differences": " ".join(f"{key}={value}" for key, value in summary.differences.items()),
             "warnings": "; ".join(f"{count} x {kind}" for kind, count in summary.warnings.items()),
         }

@@ -23,6 +23,7 @@ def params(spec: RunSpec) -> dict[str, str]:
     settings = {**asdict(spec.effective), "variants": spec.config["variants"]}
     del settings["description"], settings["probe"]
     settings["override_seed"] = settings["override_seed"] or None  # as it is in format 1
+    settings["gpus"] = settings["gpus"] if settings["gpus"] > 1 else None
     flat = {"scenario": spec.scenario, "variant": spec.variant, "seed": spec.seed}
     flat |= {"device": spec.device, **dict(_flattened(settings, "scenario"))}
     return {as_key(key): redact(str(value))[:_LONGEST_VALUE] for key, value in flat.items()}

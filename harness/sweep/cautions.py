@@ -1,6 +1,6 @@
 """What the user should hear of while a sweep goes on, and not only at its end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from ..core.runs import COUNTED, RunResult, RunSpec
 from ..core.wording import listed
@@ -12,9 +12,10 @@ from .launching.supervisor import Listener
 class Cautions:
     """A listener that passes all on, and adds warnings. Each is given once."""
 
-    def __init__(self, listener: Listener, stored: Iterable[Run]) -> None:
+    def __init__(self, listener: Listener, stored: Sequence[Run]) -> None:
         self._listener = listener
         self._given: set[object] = set()
+        self._gpus = {r.pool: r.tags["device.gpu"] for r in stored if "device.gpu" in r.tags}
         self._seeds = {
             (*run.pool, run.variant, run.tags["loss_digest"]): run.seed
             for run in stored
@@ -49,10 +50,31 @@ class Cautions:
                 "harmless for a download. If it depends on the seed or the variant, give each run "
                 'a folder of its own: a script gets one as "{run_dir}" in args or env.',
             )
+        if (
+            result.outcome in COUNTED
+            and spec.device == "cuda"
+            and "device.name" in result.provenance
+        ):
+            self._check_gpu(spec, result.provenance.get("device.gpu"))
         if result.outcome in COUNTED and result.steps > 1:
             key = (*spec.pool, spec.variant, result.loss_digest)
             if (twin := self._seeds.setdefault(key, spec.seed)) != spec.seed:
                 self._warn_once(("twins", spec.scenario), _twins(spec, twin))
+
+    def _check_gpu(self, spec: RunSpec, model: str | None) -> None:
+        if model is None:
+            self._warn_once(
+                ("unused GPU", spec.scenario),
+                f"{spec.name} was given a GPU, and did not use it. If it is meant to train on "
+                "the CPU, device=cpu runs one on each core.",
+            )
+        elif (other := self._gpus.setdefault(spec.pool, model)) != model:
+            self._warn_once(
+                ("GPU models", spec.scenario),
+                f"{spec.name} ran on {model}, and other runs of its settings on {other}. Models "
+                "round differently, so keep the sweep to one, as with hydra.launcher.constraint, "
+                "and repeat it with force=true.",
+            )
 
     def _warn_once(self, about: object, message: str) -> None:
         if about not in self._given:

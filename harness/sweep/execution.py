@@ -18,7 +18,7 @@ from .cautions import Cautions
 from .launching.dispatch import launch
 from .launching.job import Baseline
 from .launching.launcher import SweepTask
-from .launching.placement import is_cluster
+from .launching.placement import device_notes, is_cluster, placed
 from .launching.preflight import check_targets
 from .launching.provenance import sweep_provenance
 from .launching.supervisor import Listener
@@ -52,6 +52,7 @@ def sweep(
     Raises:
         UsageError: before any run, if the scenario's code or the store cannot be used.
     """
+    specs = [placed(spec, options) for spec in specs]
     writer, imports_ahead = _check_and_open(specs, location)
     warnings = [*writer.deliver_abandoned(), *_unsafe_store(options, location)]
     reader, since = Reader(location), _file_system_time(location)
@@ -74,7 +75,7 @@ def sweep(
         listener = Cautions(listener, stored)
         for warning in [*warnings, *_unchecked(ended.values()), *_unexpected(options, specs)]:
             listener.warn(warning)
-        for note in dict.fromkeys(_edits(pools.values())):
+        for note in dict.fromkeys([*_edits(pools.values()), *device_notes(missing, options)]):
             listener.note(note)
         listener.starting(len(missing), len(ended), location)
 
@@ -119,7 +120,7 @@ def _file_system_time(location: Location) -> int:
 
 
 def _unsafe_store(options: Options, location: Location) -> Iterator[str]:
-    if location.file and options.hydra_launcher and is_cluster(options.hydra_launcher):
+    if location.file and is_cluster(options.hydra_launcher):
         yield (
             f"the store {location} is SQLite, which jobs on several machines cannot share safely. "
             "Set MLFLOW_TRACKING_URI to an MLflow server."

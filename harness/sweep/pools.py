@@ -116,4 +116,5 @@ def _changes(
     changes = [*record.changed_sources(sources), *map(str, record.changed_files(root))]
     if then and then.definition not in ("", spec.definition):
         changes.insert(0, Path(spec.file).name)
-    return tuple(changes) or ("the code or its settings",)
+    unknown = "the code or its settings" + " or the GPU model" * (spec.device == "cuda")
+    return tuple(changes) or (unknown,)

@@ -340,6 +340,7 @@ def test_a_cuda_sweep_repeats_and_is_diagnosed(project, cli, precision):
     first = losses()
     cli.ok(*sweep, "force=true", "hydra.launcher.runs_per_gpu=2")
     assert losses() == first
+    assert {run.tags["device.gpu"] for run in stored()} == {torch.cuda.get_device_name()}
     assert {(run.tags["device"], run.tags.get("origin.op")) for run in stored()} == {
         ("cuda", "sqrt"),
         ("cuda", None),

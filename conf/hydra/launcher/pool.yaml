@@ -1,3 +1,3 @@
-# Worker processes on this machine.
-_target_: harness.sweep.launching.launcher.PoolLauncher
+# Worker processes on this machine. This one launcher is the harness's own, and no Hydra plugin.
+_target_: pool
 runs_per_gpu: 1

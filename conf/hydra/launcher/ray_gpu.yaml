@@ -1,4 +1,4 @@
-# A Ray task with one GPU for each run. Needs the `ray` extra.
+# A Ray task for each run, with one GPU or the scenario's `gpus`. Needs the `ray` extra.
 defaults:
   - ray
 

@@ -1,4 +1,4 @@
-# A Slurm job with one GPU for each run. Needs the `slurm` extra.
+# A Slurm job for each run, with one GPU or the scenario's `gpus`. Needs the `slurm` extra.
 defaults:
   - submitit_slurm
 

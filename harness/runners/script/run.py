@@ -10,6 +10,7 @@ from ...core.files import find_script
 from ...core.runs import RunResult, RunSpec, judge_finite
 from ...core.scenario import Program, filled
 from ..files.tracking import Tracking
+from .ports import own_port
 from .process import run_watched
 from .protocol import Request
 
@@ -59,8 +60,11 @@ def environment_for(spec: RunSpec, run_dir: Path) -> dict[str, str]:
     config = spec.effective
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(config.threads))
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.device == "cpu" else {}
+    ports = dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], str(own_port()))  # PET is torchrun's
+    # From these, Lightning concludes that Slurm has started the ranks, and starts none.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_NTASKS")}
     own = {name: filled(value, _placeholders(spec, run_dir)) for name, value in config.env.items()}
-    return {**os.environ, **threads, **hidden, "PYTHONUNBUFFERED": "1", **own}
+    return {**inherited, **threads, **hidden, **ports, "PYTHONUNBUFFERED": "1", **own}
 
 
 def _target(program: Program, spec: RunSpec) -> str:
@@ -69,4 +73,11 @@ def _target(program: Program, spec: RunSpec) -> str:
 
 
 def _placeholders(spec: RunSpec, run_dir: Path) -> dict[str, object]:
-    return {**spec.effective.params, "seed": spec.seed, "run_dir": run_dir}
+    config = spec.effective
+    return {
+        "port": own_port(),
+        "gpus": config.gpus,
+        **config.params,
+        "seed": spec.seed,
+        "run_dir": run_dir,
+    }

@@ -2,16 +2,25 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...core.errors import UsageError
+
+_CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    id: str  # in terms that a child process understands
+    model: str
 
 
 @dataclass(frozen=True)
 class Slot:
     """Room for one run at a time."""
 
-    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+    gpus: tuple[str, ...] | None = None  # None for those that this process was given
 
 
 def choose_device(asked: str, gpu_count: int) -> str:
@@ -32,19 +41,37 @@ def has_gpu_driver() -> bool:
     return True
 
 
-def gpu_names(count: int) -> list[str]:
-    """The `count` GPUs that torch sees, in terms that a child process understands."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in visible.split(",")] if visible else map(str, range(count))
-    return list(names)[:count]
+def probe_gpus() -> list[Gpu]:
+    """This starts CUDA, so it needs a process of its own."""
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    visible = (torch.version.hip and os.environ.get(_HIP)) or os.environ.get(_CUDA)
+    ids = [name.strip() for name in visible.split(",")] if visible else [*map(str, range(count))]
+    return [Gpu(ids[index], torch.cuda.get_device_name(index)) for index in range(count)]
 
 
-def gpu_slots(gpus: list[str], workers: int | None, runs_per_gpu: int) -> list[Slot]:
-    return [Slot(gpus[index % len(gpus)]) for index in range(workers or len(gpus) * runs_per_gpu)]
+def show_only(gpus: Sequence[str]) -> None:
+    """To this process, if it has not started CUDA, and to those that it starts."""
+    os.environ[_CUDA] = ",".join(gpus)
+    if _HIP in os.environ or not gpus:  # ROCm puts it first, and takes an empty one for unset
+        os.environ[_HIP] = ",".join(gpus) or "-1"
+
+
+def given_gpus() -> str:
+    return os.environ.get(_CUDA) or os.environ.get(_HIP, "")
+
+
+def gpu_slots(gpus: Sequence[Gpu], each: int, workers: int | None, runs_per_gpu: int) -> list[Slot]:
+    """Slots of `each` GPUs. Two have the same GPUs, or none in common."""
+    ids = [gpu.id for gpu in gpus]
+    slots = [Slot(tuple(ids[end - each : end])) for end in range(each, len(ids) + 1, each)]
+    return [slots[index % len(slots)] for index in range(workers or len(slots) * runs_per_gpu)]
 
 
 def cpu_slots(workers: int | None, threads: int) -> list[Slot]:
-    return [Slot()] * (workers or max(1, usable_cores() // threads))
+    # An optimizer's step asks whether a CUDA graph is being captured, which takes a context.
+    return [Slot(gpus=())] * (workers or max(1, usable_cores() // threads))
 
 
 def usable_cores() -> int:

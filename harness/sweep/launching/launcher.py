@@ -1,28 +1,23 @@
-"""The seam with Hydra's launchers: the task that they run, and the default launcher."""
+"""What a launcher is given to run."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import groupby
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from hydra.core.hydra_config import HydraConfig
-from omegaconf import DictConfig
-
+from ...core.errors import describe
 from ...core.runs import Limits, RunResult, RunSpec
 from ...store.location import Location
 from ...store.uploader import Uploader
 from ...store.writer import Writer
-from . import devices
-from .devices import Slot
+from .devices import Slot, given_gpus
 from .job import Baseline, Job
-from .preflight import count_gpus
 from .supervisor import Listener, Supervisor
-from .workers import call_in_subprocess
 
 
 @dataclass(frozen=True)
 class SweepTask:
-    """Hydra's task function. Job number n is run n of `specs`."""
+    """Runs to make, with all that it takes to make and to store them."""
 
     specs: Sequence[RunSpec]
     tags: dict[tuple[str, str], dict[str, str]]  # by pool
@@ -32,12 +27,7 @@ class SweepTask:
     location: Location | None  # None has each job read MLFLOW_TRACKING_URI for itself
     listener: Listener | None = field(default=None, repr=False)
 
-    def __call__(self, config: DictConfig) -> RunResult:
-        """Make one run, wherever a cluster launcher has put this job and whichever GPU it gave."""
-        spec = self.specs[int(HydraConfig.get().job.num)]
-        return self.run([spec], [Slot()])[0]
-
-    def run(self, specs: Sequence[RunSpec], slots: Sequence[Slot]) -> list[RunResult]:
+    def run(self, slots: Sequence[Slot]) -> list[RunResult]:
         location = self.location or Location.current()
 
         def job_for(spec: RunSpec, folder: Path) -> Job:
@@ -46,25 +36,41 @@ class SweepTask:
 
         with Uploader(Writer(location)) as uploader:
             supervisor = Supervisor(uploader, lambda s: self.tags[s.pool], job_for, self.listener)
-            return supervisor.run(specs, slots)
+            return supervisor.run(self.specs, slots)
+
+    def portable(self, spec: RunSpec) -> "SweepTask":
+        """One of its runs. Launchers write this to disk, where credentials must not go."""
+        has_credentials = self.location and self.location.has_credentials
+        return replace(
+            self,
+            specs=[spec],
+            tags={spec.pool: self.tags[spec.pool]},
+            baselines={spec.pool: self.baselines[spec.pool]},
+            location=None if has_credentials else self.location,
+            listener=None,
+        )
 
 
 @dataclass(frozen=True)
-class PoolLauncher:
-    """Spreads runs over this machine's GPUs or cores. It is Hydra's default launcher here."""
+class RemoteRun:
+    """A job of any launcher but the default one. It makes one run, and stores it."""
 
-    runs_per_gpu: int
-    workers: int | None = None
+    task: SweepTask
+    slot: Slot
 
-    def launch(self, task: SweepTask) -> list[RunResult]:
-        results = []
-        for device, group in groupby(task.specs, key=lambda spec: spec.device):
-            batch = list(group)
-            results += task.run(batch, self._slots(device, batch))
-        return results
+    @property
+    def spec(self) -> RunSpec:
+        return self.task.specs[0]
 
-    def _slots(self, device: str, specs: Sequence[RunSpec]) -> list[Slot]:
-        if device == "cuda":
-            gpus = devices.gpu_names(call_in_subprocess(count_gpus))
-            return devices.gpu_slots(gpus, self.workers, self.runs_per_gpu)
-        return devices.cpu_slots(self.workers, max(spec.effective.threads for spec in specs))
+    def __call__(self) -> RunResult:
+        task, pool = self.task, self.spec.pool
+        if given := given_gpus():
+            task = replace(task, tags={pool: {**task.tags[pool], "device.visible": given}})
+        try:
+            os.chdir(self.spec.import_roots[-1])  # a Ray worker starts where its node did
+            return task.run([self.slot])[0]
+        except Exception as error:
+            return RunResult("error", reason=self.reason_for(error))
+
+    def reason_for(self, error: Exception) -> str:
+        return describe(error)

@@ -14,14 +14,9 @@ from ...core.files import make_importable
 from ...core.runs import RunSpec
 from ...runners.patching import patched
 from ..planning import numerals
+from .devices import show_only
 from .forking import what_forks_would_share
 from .output import silenced
-
-
-def count_gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def check_targets(specs: Sequence[RunSpec]) -> bool:
@@ -29,6 +24,8 @@ def check_targets(specs: Sequence[RunSpec]) -> bool:
 
     Returns whether runs may fork from a process that has made these imports.
     """
+    if all(spec.device == "cpu" for spec in specs):
+        show_only([])
     before, threads = what_forks_would_share(), psutil.Process().num_threads()
     for spec in specs:
         make_importable(spec.import_roots)

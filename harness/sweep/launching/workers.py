@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ...core.errors import UsageError
 from ...core.processes import describe_exit
-from .devices import Slot
+from .devices import Slot, show_only
 from .forking import adopt_orphans, exiting, kill_descendants
 
 T = TypeVar("T")
@@ -74,8 +74,8 @@ def _initialize_worker(slot: Slot, environment: dict[str, str]) -> None:
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     adopt_orphans()
     os.environ.update(environment)
-    if slot.gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = slot.gpu
+    if slot.gpus is not None:
+        show_only(slot.gpus)
     multiprocessing.set_start_method(None, force=True)  # DataLoaders start workers as anywhere else
     threading.Thread(target=_die_with_parent, daemon=True).start()
 

@@ -94,7 +94,7 @@ def load_scenario(name: str, words: Sequence[str], catalog: Catalog) -> Config:
 def _options(config: DictConfig) -> Options:
     limits = Limits(config.time_limit, config.max_snapshot_mb, config.max_output_mb)
     options = Options(config.workers, config.force, limits)
-    if not str(config.hydra.launcher._target_).endswith(".PoolLauncher"):
+    if config.hydra.launcher._target_ != "pool":
         return replace(options, hydra_launcher=config)
     count = config.hydra.launcher.runs_per_gpu
     if not isinstance(count, int) or count < 1:

@@ -57,6 +57,11 @@ def scenario_problems(config: Scenario) -> Iterator[str]:
     """What is wrong with a scenario once a variant has been laid over it."""
     if not 1 <= config.threads <= MAX_WORKERS:
         yield f"threads must be at least 1 and at most {MAX_WORKERS}, not {config.threads}"
+    if not 1 <= config.gpus <= MAX_WORKERS:
+        yield (
+            f"gpus must be at least 1 and at most {MAX_WORKERS}, not {config.gpus}. "
+            "To use none, sweep with device=cpu"
+        )
     if config.min_score is not None and math.isnan(config.min_score):
         yield "min_score must be a number, not nan"
     yield from (_script_problems if config.script or config.command else _task_problems)(config)
@@ -96,6 +101,8 @@ def _task_problems(config: Scenario) -> Iterator[str]:
     for key in _SCRIPT_ONLY:
         if getattr(config, key):
             yield f"{key} is for a script, and this scenario has none"
+    if config.gpus > 1:
+        yield "gpus is for a script or command that starts its own ranks. A task trains on one GPU"
     if config.steps is not None and not 1 <= config.steps <= MAX_STEPS:
         yield f"steps must be at least 1 and at most {MAX_STEPS:,}, not {config.steps}"
     if config.precision not in PRECISIONS:
