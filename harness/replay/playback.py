@@ -70,7 +70,7 @@ class Playback:
     ) -> None:
         """Make these calls. One that goes wrong is noted, and does not hold up the others."""
         last_use = {slot: entry for entry in needed for slot in (*entry.results, *entry.inputs)}
-        chosen = set(needed)
+        chosen, handled = set(needed), sys.exception()
         for entry in self._entries:
             if entry not in chosen:
                 self.undo_log.redo(entry)
@@ -80,7 +80,7 @@ class Playback:
                     before_call(entry)
                 self.agreements[entry] = self._play(entry)
             except Exception as error:
-                self.errors[entry] = error
+                self.errors[entry] = _without_context(error, handled)
                 raised_too = entry.raised and type(error) is entry.raised[0]
                 self.agreements[entry] = Agreement.SAME if raised_too else Agreement.DIFFERENT
             for slot in (*entry.results, *entry.inputs):
@@ -228,6 +228,15 @@ class Playback:
         if isinstance(value, np.ndarray):
             return value.copy(order="K")  # the call may write to it
         return value
+
+
+def _without_context(error: Exception, handled: BaseException | None) -> Exception:
+    """The run's own exception is still being handled, and would pass for the cause of this one."""
+    link: BaseException = error
+    while link.__context__ not in (None, handled) and link.__context__:
+        link = link.__context__
+    link.__context__ = None
+    return error
 
 
 def _live_values(slot: Slot, replayed: Tensor) -> Tensor | None:

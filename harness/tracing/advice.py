@@ -253,9 +253,10 @@ def _epsilon_underflow(case: _Case) -> Advice:
 
 
 def _division(case: _Case) -> Advice:
-    why = "The divisor is 0."
+    why, caution = "The divisor is 0.", ""
     if math.isnan(case.birth.value):
         why = "The dividend and the divisor are both 0."
+        caution = " A clamp makes the result 0: if the ratio tends to another value, put that in."
     if case.function in ("pow", "rsqrt"):
         why = "A negative power of 0 divides by 0."
     if case.birth.whole.dtype is torch.float16:
@@ -263,7 +264,7 @@ def _division(case: _Case) -> Advice:
     return Advice(
         why,
         f"Keep it from 0, as with `{case.x}.clamp(min={case.tiny})` if it is never negative, or "
-        "leave such entries out beforehand.",
+        f"leave such entries out beforehand.{caution}",
         f"leave out the entries for which it divides by 0, or keep them above {case.tiny}",
     )
 

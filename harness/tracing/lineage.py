@@ -39,7 +39,7 @@ class Trail:
 
     def through(self, hop: Hop) -> "Trail":
         last = self.hops[-1] if self.hops else Hop(self.birth.moment.site, self.birth.moment.phase)
-        if hop == last or str(hop) == str(last):
+        if hop == last or hop.site.place is None or str(hop) == str(last):
             return self
         hops, omitted = (*self.hops, hop), self.omitted
         if len(hops) > 2 * _TRAIL_ENDS:

@@ -37,6 +37,9 @@ CAUSED = [
     "torch.multinomial(bad.softmax(0), 1)",
     "rows = bad.long()\ntorch.nn.Embedding(3, 1)(rows)",
     SOLVER.format(limit=5),
+    "class Cut(torch.nn.Module):\n    def forward(self, x):\n"
+    "        last = (x < 9).sum()[None] - 1\n"
+    "        kept = x.gather(0, last)\n        return kept\nCut()(bad * bad.sum())",
     "def advance(dt):\n    size = dt\n    if size.isnan():\n        size = 0\n"
     "    assert size > 0, 'underflow'\nadvance(bad[0])",
     "for _ in range(3):\n    if bad.norm() < 9:\n        break\nelse:\n    raise RuntimeError",

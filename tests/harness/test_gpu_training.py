@@ -6,13 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset
 
 import harness
 from harness.instrument import device_asserts
-from tests.devices import DEVICES
+from tests.devices import DEVICES, needs_gpu
+from tests.harness.ranks.model import RANK, STEP, Net, batch
 
 
 def origin_of(train):
@@ -146,3 +148,27 @@ def test_a_step_that_is_finite_when_eager_is_said_to_be(dropout, said):
     torch.compiler.reset()
     found = raised.value.diagnosis
     assert (found.origin, found.kind, said in found.mechanism) == (None, "finite when eager", True)
+
+
+@needs_gpu
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_a_job_on_nccl(tmp_path, monkeypatch, strategy):
+    """It has one rank, since NCCL wants a GPU for each."""
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", f"file://{tmp_path}/store", rank=0, world_size=1)
+
+    def train():
+        net = Net().cuda()
+        model = fully_shard(net) if strategy == "fsdp" else nn.parallel.DistributedDataParallel(net)
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(8):
+            optimizer.zero_grad()
+            model(*(t.cuda() for t in batch(step, RANK, "backward"))).square().mean().backward()
+            optimizer.step()
+
+    try:
+        assert origin_of(train)[:2] == (STEP, "sqrt")
+    finally:
+        dist.destroy_process_group()
