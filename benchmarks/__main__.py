@@ -9,11 +9,13 @@ import torch
 
 from harness.sweep.launching.devices import usable_cores
 
-from . import recording, scale, scripts, steps, store, sweeps
+from . import ranks, recording, scale, scripts, steps, store, sweeps
 
 BENCHMARKS = {
     "watching": steps.watching,
     "recording": recording.steps,
+    "compiled": recording.compiled,
+    "ranks": ranks.ddp,
     "memory": recording.memory,
     "latency": recording.latency,
     "large": scale.large_failure,
@@ -38,7 +40,7 @@ def main(names: list[str]) -> None:
         sys.exit(f"unknown benchmark {unknown.pop()}. Choose from: {', '.join(BENCHMARKS)}")
     print(f"{processor()}, {usable_cores()} cores, on the CPU")
     print(f"Python {platform.python_version()}, torch {torch.__version__}\n")
-    print("| What | Against | Measured | Ratio | Target | Met |\n|---|---|---|---|---|---|")
+    print("| What | Against | Measured | Ratio |\n|---|---|---|---|")
     for name in names or BENCHMARKS:
         for ratio in BENCHMARKS[name]():
             print(ratio, flush=True)

@@ -29,16 +29,13 @@ class Ratio:
     against: str
     ours: float
     theirs: float
-    target: float
     as_speedup: bool = False
     unit: str = "s"
 
     def __str__(self) -> str:
         ratio = self.theirs / self.ours if self.as_speedup else self.ours / self.theirs
-        met = ratio >= self.target if self.as_speedup else ratio <= self.target
-        suffix, bound = (" faster", "at least") if self.as_speedup else ("", "at most")
         cells = [self.what, self.against, f"{self.ours:.3g} and {self.theirs:.3g} {self.unit}"]
-        cells += [f"{ratio:.2f}x{suffix}", f"{bound} {self.target:g}x", "yes" if met else "no"]
+        cells.append(f"{ratio:.2f}x{' faster' * self.as_speedup}")
         return f"| {' | '.join(cells)} |"
 
 

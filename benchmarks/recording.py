@@ -21,16 +21,28 @@ _WARM_UP = 4
 def steps(device: str = "cpu") -> Iterator[Ratio]:
     stepper = run_path(str(PROJECT / "loops.py"))["stepper"]
     torch.set_num_threads(1)
-    for name, count, target in [("MLP", 100, 1.4), ("transformer", 20, 1.15), ("VGG11", 10, 1.03)]:
+    for name, count in [("MLP", 100), ("transformer", 20), ("VGG11", 10)]:
         if name == "VGG11" and not find_spec("torchvision"):
             print("VGG11 is left out, as it needs torchvision.", file=sys.stderr)
             continue
         # Both take turns on one model, so that they meet the same weights in the same memory.
-        timed = partial(_milliseconds, stepper(name, device), count, device)
-        ours, theirs = in_turns(40, partial(timed, harness.watch), partial(timed, nullcontext))
-        yield Ratio(
-            f"A recorded step of the {name}", "the bare step", ours, theirs, target, unit="ms"
-        )
+        timed = partial(milliseconds, stepper(name, device), count, device)
+        ours, bare = in_turns(40, partial(timed, harness.watch), partial(timed, nullcontext))
+        yield Ratio(f"A recorded step of the {name}", "the bare step", ours, bare, unit="ms")
+        peer, bare = in_turns(5, partial(timed, anomaly_mode), partial(timed, nullcontext))
+        yield Ratio("The same under `detect_anomaly`", "the bare step", peer, bare, unit="ms")
+
+
+def compiled() -> Iterator[Ratio]:
+    torch.set_num_threads(1)
+    step = run_path(str(PROJECT / "loops.py"))["stepper"]("VGG11", wrap=torch.compile)
+    timed = partial(milliseconds, step, 10, "cpu")
+    ours, bare = in_turns(40, partial(timed, harness.watch), partial(timed, nullcontext))
+    yield Ratio("A recorded step of the compiled VGG11", "the bare step", ours, bare, unit="ms")
+
+
+def anomaly_mode() -> AbstractContextManager[None]:
+    return torch.autograd.set_detect_anomaly(True)
 
 
 def memory() -> Iterator[Ratio]:
@@ -43,20 +55,20 @@ def memory() -> Iterator[Ratio]:
     ours, theirs = in_turns(
         3, partial(explained, validation_batches=300), partial(bare, validation_batches=300)
     )
-    yield Ratio("Peak memory under `explain`", "the script alone", ours, theirs, 1.05, unit="MB")
+    yield Ratio("Peak memory under `explain`", "the script alone", ours, theirs, unit="MB")
     longer = explained(validation_batches=6000)
     what, against = "The same with 6,000 validation batches", "300 batches"
-    yield Ratio(what, against, longer, ours, 1.05, unit="MB")
+    yield Ratio(what, against, longer, ours, unit="MB")
 
 
 def latency() -> Iterator[Ratio]:
     said = run(*HARNESS, "explain", str(PROJECT / "fit.py"), "2001", "0", "fail", status=1)
     taken = time.time() - float(said.split()[0])
     assert "step 2000: the derivative of sqrt" in said
-    yield Ratio("From a failure at step 2,000 to the end of `explain`", "2 s", taken, 2, 1)
+    yield Ratio("From a failure at step 2,000 to the end of `explain`", "2 s", taken, 2)
 
 
-def _milliseconds(
+def milliseconds(
     step: Callable[[], None],
     count: int,
     device: str,

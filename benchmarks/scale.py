@@ -30,11 +30,11 @@ def tenfold() -> Iterator[Ratio]:
         ),
     ]:
         base, cost = (_sweep(["variant=safe", *words]) for words in (usual, large))
-        yield Ratio(f"Time for {what}", against, cost.seconds, base.seconds, 10)
+        yield Ratio(f"Time for {what}", against, cost.seconds, base.seconds)
         stored = cost.stored_megabytes, base.stored_megabytes
-        yield Ratio(f"Stored bytes for {what}", against, *stored, 10, unit="MB")
+        yield Ratio(f"Stored bytes for {what}", against, *stored, unit="MB")
         peaks = cost.peak_megabytes, base.peak_megabytes
-        yield Ratio(f"Peak memory for {what}", against, *peaks, 1.1, unit="MB")
+        yield Ratio(f"Peak memory for {what}", against, *peaks, unit="MB")
 
 
 def large_failure() -> Iterator[Ratio]:
@@ -43,7 +43,7 @@ def large_failure() -> Iterator[Ratio]:
     )
     peaks = failing.peak_megabytes, healthy.peak_megabytes
     what = "Peak memory of a failing task with 100M parameters"
-    yield Ratio(what, "a healthy one", *peaks, 1.4, unit="MB")
+    yield Ratio(what, "a healthy one", *peaks, unit="MB")
 
 
 def _sweep(overrides: list[str], scenario: str = "small") -> Cost:

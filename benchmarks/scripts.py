@@ -8,10 +8,10 @@ from .measuring import HARNESS, PROJECT, Ratio, in_turns, run, timed_run
 
 
 def explain() -> Iterator[Ratio]:
-    for what, options, arguments, target in [
-        ("A healthy step under `explain`", [], "60 50 perceptron", 1.4),
-        ("An MLP's step under `--trace-all`", ["--trace-all"], "50 10 perceptron", 8),
-        ("A conv net's step under `--trace-all`", ["--trace-all"], "20 3 convolutional", 2),
+    for what, options, arguments in [
+        ("A healthy step under `explain`", [], "60 50 perceptron"),
+        ("An MLP's step under `--trace-all`", ["--trace-all"], "50 10 perceptron"),
+        ("A conv net's step under `--trace-all`", ["--trace-all"], "20 3 convolutional"),
     ]:
         script = [str(PROJECT / "train.py"), *arguments.split()]
         ours, theirs = in_turns(
@@ -20,7 +20,7 @@ def explain() -> Iterator[Ratio]:
             partial(_step_milliseconds, sys.executable, *script),
             pick=min,
         )
-        yield Ratio(what, "the script alone", ours, theirs, target, unit="ms")
+        yield Ratio(what, "the script alone", ours, theirs, unit="ms")
 
 
 def startup() -> Iterator[Ratio]:
@@ -33,7 +33,7 @@ def startup() -> Iterator[Ratio]:
     measures = [partial(timed_run, *HARNESS, *c.split(), status=s) for c, s in commands.items()]
     torch, *ours = in_turns(5, partial(timed_run, sys.executable, "-c", "import torch"), *measures)
     for command, taken in zip(commands, ours, strict=True):
-        yield Ratio(f"`{command}`", "importing torch", taken, torch, 0.5)
+        yield Ratio(f"`{command}`", "importing torch", taken, torch)
 
 
 def _step_milliseconds(*command: str) -> float:

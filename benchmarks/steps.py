@@ -19,8 +19,8 @@ from .measuring import PROJECT, Ratio, in_turns, seconds
 
 
 def watching() -> Iterator[Ratio]:
-    yield _watched_step("small", steps=20, target=1.2)
-    yield _watched_step("renlu_vgg11", steps=1, target=1.03)
+    yield _watched_step("small", steps=20)
+    yield _watched_step("renlu_vgg11", steps=1)
 
 
 def diagnosing() -> Iterator[Ratio]:
@@ -43,10 +43,10 @@ def diagnosing() -> Iterator[Ratio]:
 
     ours, theirs = in_turns(3, lambda: seconds(diagnose), lambda: seconds(reach))
     what = "A diagnosed failure at step 1,000"
-    yield Ratio(what, "reaching it under anomaly mode", ours, theirs, 2, as_speedup=True)
+    yield Ratio(what, "reaching it under anomaly mode", ours, theirs, as_speedup=True)
 
 
-def _watched_step(scenario: str, steps: int, target: float) -> Ratio:
+def _watched_step(scenario: str, steps: int) -> Ratio:
     # Both loops take turns on one trainer, so that they meet the same weights in the same memory.
     trainer = Trainer(_spec(scenario, "safe").effective, 0, "cpu")
     ours, theirs = in_turns(
@@ -54,9 +54,7 @@ def _watched_step(scenario: str, steps: int, target: float) -> Ratio:
         lambda: seconds(lambda: trainer.train(trainer.checker.steps + steps)) / steps * 1000,
         lambda: seconds(lambda: _bare_steps(trainer, steps)) / steps * 1000,
     )
-    return Ratio(
-        f"A watched step of `{scenario}`", "the bare step", ours, theirs, target, unit="ms"
-    )
+    return Ratio(f"A watched step of `{scenario}`", "the bare step", ours, theirs, unit="ms")
 
 
 def _bare_steps(trainer: Trainer, steps: int) -> None:

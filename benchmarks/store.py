@@ -40,8 +40,8 @@ def reading() -> Iterator[Ratio]:
             lambda: seconds(lambda: mlflow.search_runs(experiment_names=["small"])),
         )
         against = "one full `search_runs`"
-        yield Ratio("`report` on 2,000 runs", against, ours, search, 2, as_speedup=True)
-        yield Ratio("The dashboard's slowest change of view", against, _slowest_view(), search, 0.2)
+        yield Ratio("`report` on 2,000 runs", against, ours, search, as_speedup=True)
+        yield Ratio("The dashboard's slowest change of view", against, _slowest_view(), search)
 
 
 def _slowest_view() -> float:

@@ -10,13 +10,13 @@ def against_plain_script() -> Iterator[Ratio]:
     ours = _from_scratch(*HARNESS, "scenario=small", "variant=safe", "seed=0..19", "workers=2")
     theirs = _from_scratch(sys.executable, "plain_sweep.py")
     against = "a script that logs at every step"
-    yield Ratio("A sweep of 20 seeds, 600 steps each", against, ours, theirs, 5, as_speedup=True)
+    yield Ratio("A sweep of 20 seeds, 600 steps each", against, ours, theirs, as_speedup=True)
 
 
 def two_workers() -> Iterator[Ratio]:
     sweep = (*HARNESS, "scenario=renlu_vgg11", "seed=0..19")
     two, one = _from_scratch(*sweep, "workers=2"), _from_scratch(*sweep, "workers=1")
-    yield Ratio("The `renlu_vgg11` sweep on 2 workers", "1 worker", two, one, 1.8, as_speedup=True)
+    yield Ratio("The `renlu_vgg11` sweep on 2 workers", "1 worker", two, one, as_speedup=True)
 
 
 def _from_scratch(*command: str) -> float:

@@ -38,9 +38,11 @@ def build(name: str) -> tuple[nn.Module, Tensor, torch.optim.Optimizer]:
     return model, inputs, torch.optim.Adam(model.parameters())
 
 
-def stepper(name: str, device: str = "cpu") -> Callable[[], None]:
+def stepper(
+    name: str, device: str = "cpu", wrap: Callable = lambda model: model
+) -> Callable[[], None]:
     model, inputs, optimizer = build(name)
-    model.to(device)
+    model = wrap(model.to(device))
     labels = torch.randint(10, inputs.shape[:2], device=device)
     batches = cycle(zip(inputs.to(device), labels, strict=True))
 
