@@ -50,6 +50,12 @@ def main(argv: list[str]) -> int:
     except UsageError as error:
         say(f"error: {redact(str(error))}")
         return 2
+    except ModuleNotFoundError as error:
+        say(
+            f"error: this command needs {error.name}, which is not installed. Without its "
+            "dependencies nan-harness has only `explain` and `watch`: install it without --no-deps."
+        )
+        return 2
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 0

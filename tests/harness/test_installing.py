@@ -5,10 +5,16 @@ import shutil
 import site
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
+
+import pytest
+from packaging.requirements import Requirement
 
 from tests.browser import browser_page
 from tests.support import ROOT, free_port, is_listening, running, wait_until
+
+pytestmark = pytest.mark.slow
 
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
 NOT_SOURCE = ".*", "__pycache__", "*.egg-info", "build", "mlruns", "mlflow.db", "data"
@@ -28,18 +34,65 @@ def install(requirement, folder):
     return {file.relative_to(folder): file.read_bytes() for file in files}
 
 
-def test_a_wheel_and_a_git_url_work_in_a_project_with_clashing_names(project, tmp_path):
-    copy, venv = tmp_path / "copy", tmp_path / "venv"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(*NOT_SOURCE))
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    """A wheel and a git URL."""
+    folder = tmp_path_factory.mktemp("sources")
+    shutil.copytree(ROOT, copy := folder / "copy", ignore=shutil.ignore_patterns(*NOT_SOURCE))
     commit = "git init && git add . && git -c user.name=a -c user.email=a@b commit -m a"
     run("sh", "-c", commit, cwd=copy)
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, copy)  # by the sdist
-    run(sys.executable, "-m", "venv", "--without-pip", venv)
-    (wheel,), (packages,) = tmp_path.glob("*.whl"), venv.glob("lib/*/site-packages")
-    files = install(wheel, packages)
-    assert install(f"git+{copy.as_uri()}", tmp_path / "from_git") == files
-    assert {file.parts[0] for file in files} == {"harness"}
-    shutil.rmtree(copy)
+    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, copy)  # by the sdist
+    return {"wheel": next(folder.glob("*.whl")), "git": f"git+{copy.as_uri()}"}
+
+
+def with_requirements(name):
+    """The installed distribution, and all that it needs."""
+    try:
+        found = metadata.distribution(name)
+    except metadata.PackageNotFoundError:  # it is for another platform
+        return
+    yield found
+    for needed in map(Requirement, found.requires or ()):
+        if not needed.marker or needed.marker.evaluate({"extra": ""}):
+            yield from with_requirements(needed.name)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_explain_and_watch_need_only_torch_and_numpy(sources, source, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
+    (packages,), python = venv.glob("lib/*/site-packages"), venv / "bin" / "python"
+    installed = Path(site.getsitepackages()[0])
+    needed = [*with_requirements("torch"), *with_requirements("numpy")]
+    names = {file.parts[0] for each in needed for file in each.files} - {"..", "__pycache__"}
+    for name in names | {path.name for path in installed.glob("nvidia")}:
+        (packages / name).symlink_to(installed / name)
+    wheels = "wheel", "--no-deps", "--no-build-isolation", "--no-index", "-w", tmp_path
+    run(sys.executable, "-m", "pip", *wheels, sources[source])
+    (wheel,) = tmp_path.glob("*.whl")
+    run(
+        sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--no-index", wheel
+    )
+
+    step = "(torch.zeros(1, requires_grad=True) * 2).sqrt().backward()"
+    (tmp_path / "plain.py").write_text(f"import torch\n{step}")
+    (tmp_path / "watched.py").write_text(f"import harness, torch\nwith harness.watch(): {step}")
+    command = venv / "bin" / "nan-harness"
+    for words, status, said in [
+        ([command, "explain", "plain.py"], 1, "the derivative of sqrt"),
+        ([command, "explain", python, "plain.py"], 1, "the derivative of sqrt"),
+        ([python, "watched.py"], 1, "the derivative of sqrt"),
+        ([command, "scenario=nber_loss"], 2, "install it without --no-deps"),
+    ]:
+        done = subprocess.run(words, cwd=tmp_path, env=ENVIRONMENT, capture_output=True, text=True)
+        assert (done.returncode, said in done.stdout + done.stderr) == (status, True), done.stderr
+
+
+def test_a_wheel_and_a_git_url_work_in_a_project_with_clashing_names(sources, project, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", venv := tmp_path / "venv")
+    (packages,) = venv.glob("lib/*/site-packages")
+    files = install(sources["wheel"], packages)
+    assert install(sources["git"], tmp_path / "from_git") == files
+    assert {file.parts[0] for file in files} == {"harness", "bin"}
     # The dependencies come from this environment. A path in a .pth file does not activate the
     # .pth files there, so the editable install stays out of it.
     (packages / "dependencies.pth").write_text(site.getsitepackages()[0])
@@ -47,7 +100,7 @@ def test_a_wheel_and_a_git_url_work_in_a_project_with_clashing_names(project, tm
     for name in ("models/__init__.py", "losses.py", "app.py", "conf/__init__.py"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("raise SystemExit('this file belongs to the project')")
-    harness = venv / "bin" / "python", "-m", "harness"
+    harness = venv / "bin" / "python", packages / "bin" / "nan-harness"
     said = run(*harness, "scenario=protein_distance,toy", "seed=0", "scenario.steps=40")
     assert "sqrt at losses/distance.py:11" in said
     run(*harness, "new", "mine")
