@@ -35,6 +35,7 @@ _COMMANDS = {
     "prune": "free the files of runs that were replaced",
     "replay": "repeat a stored run's failing step under the tracer",
     "explain": "find the origin of a NaN in an unmodified script",
+    "fix": "write a patch for a NaN, and verify it",
     "dashboard": "open the store in a browser",
 }
 
@@ -153,6 +154,17 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
                 "-m", dest="module", action="store_true", help="SCRIPT is a module, as in python -m"
             )
             add("script", metavar="SCRIPT", help="or any command that starts Python, as torchrun")
+            add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+        case "fix":
+            add("--run", metavar="RUN_ID", help="a stored run that failed, in place of SCRIPT")
+            add("--seeds", metavar="0..9", help="also verify it in a paired sweep of these")
+            add("--seed", type=int, default=0, metavar="N", help="for a script that sets none (0)")
+            add("--output", type=Path, metavar="FILE", help="save a verified patch as a diff")
+            add("--apply", action="store_true", help="write a verified patch into your files")
+            add("--json", type=Path, metavar="FILE", help="also write the findings as JSON")
+            add("--yes", action="store_true", help="run it again though it overwrites files")
+            add("-m", dest="module", action="store_true", help="SCRIPT is a module")
+            add("script", metavar="SCRIPT", nargs="?", help="or any command, as for explain")
             add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
         case "dashboard":
             add("--port", type=int, default=8501, metavar="N")

@@ -11,6 +11,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader
 
 from ..core.errors import UsageError
+from ..core.scenario import Program
 from ..sweep.planning.catalog import Catalog
 from .explain import program_of
 
@@ -29,7 +30,7 @@ def run(options: Namespace) -> int:
         files = {folder / f"{name}_task.py": "task.py.jinja", scenario: "scenario.yaml.jinja"}
         values: dict[str, Any] = {"name": name}
     else:
-        files, values = {scenario: "script.yaml.jinja"}, _script_values(options.explain)
+        files, values = {scenario: "script.yaml.jinja"}, script_keys(program_of(options.explain))
     for file in [*taken, *files]:
         if file.exists():
             raise UsageError(f"{file} exists, and is left as it is. Choose another name.")
@@ -46,8 +47,8 @@ def run(options: Namespace) -> int:
     return 0
 
 
-def _script_values(explain: Namespace) -> dict[str, Any]:
-    program = program_of(explain)
+def script_keys(program: Program) -> dict[str, Any]:
+    """Those of a scenario that runs it, on the sweep's seeds if it takes a seed."""
     args = list(program.args)
     for index, word in enumerate(args):
         option, _, value = word.partition("=")
@@ -66,5 +67,8 @@ def _as_yaml(word: str) -> str:
     """Within args and command, YAML's plain words are read as typed."""
     if _PLAIN.fullmatch(word):
         return word
-    literal = re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", word)  # no interpolation
-    return json.dumps(literal, ensure_ascii=False)
+    return json.dumps(uninterpolated(word), ensure_ascii=False)
+
+
+def uninterpolated(word: str) -> str:
+    return re.sub(r"(\\*)\$\{", lambda found: found[1] * 2 + "\\${", word)

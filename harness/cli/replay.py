@@ -29,7 +29,7 @@ def run(options: Namespace) -> int:
         say(f"Run {options.run_id} has been replaced by {stored.id}, which repeated it.")
     if not stored.is_counted:
         raise UsageError(f"run {stored.id} is {stored.outcome}, so it has no step to replay.")
-    spec = _spec(reader, stored, options.config_dir)
+    spec = spec_of(reader, stored, options.config_dir)
     if options.variant and options.variant not in spec.config["variants"]:
         raise UsageError(unknown("variant", options.variant, spec.config["variants"]))
     chosen = replace(spec, variant=options.variant or spec.variant)
@@ -65,7 +65,7 @@ def _comparison(diagnosis: Diagnosis, variant: str, stored: Run, is_same_step: b
     return f"Trained from the same seed, and so on weights of its own, {variant} {fate}."
 
 
-def _spec(reader: Reader, stored: Run, config_dir: Path | None) -> RunSpec:
+def spec_of(reader: Reader, stored: Run, config_dir: Path | None) -> RunSpec:
     spec = reader.spec(stored)
     if spec is None:
         raise UsageError(

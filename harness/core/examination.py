@@ -60,3 +60,4 @@ class Vitals:
     last_update: int | None = None  # the last step whose update changed a weight
     # For each weight, the step since which its gradient has been 0. None if the last was not.
     zero_since: dict[str, int | None] = field(default_factory=dict)
+    rank: int = 0

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -33,12 +34,14 @@ class Examination:
                 self._values = stack.enter_context(logging_values())
             yield
 
-    def conclude(self, finding: Finding | None, crash: BaseException | None = None) -> None:
+    def conclude(
+        self, finding: Finding | None, crash: BaseException | None = None, rank: int | None = None
+    ) -> None:
         if not self._folder:
             return
         folder = Path(self._folder, str(os.getpid()))
         folder.mkdir(exist_ok=True)
-        records.save(self._vitals.vitals(), folder / VITALS)
+        records.save(replace(self._vitals.vitals(), rank=rank or 0), folder / VITALS)
         if finding:
             self._save_fault(finding, folder)
         elif isinstance(crash, torch.linalg.LinAlgError):  # type: ignore[attr-defined]

@@ -138,7 +138,7 @@ class WatchedProcess:
             self._journal = None
             journal.close()
         first = self._failures.first
-        self._examination.conclude(first, crash)
+        self._examination.conclude(first, crash, self._loop.rank.number)
         if first and self._request.evidence:
             save_evidence(first, Path(self._request.evidence))
         diagnosis = self._failures.diagnosis() or (None if crash else Diagnosis(failed=False))

@@ -1,0 +1,110 @@
+"""`fix`: from a NaN to a patch that is shown to work."""
+
+import os
+import re
+import sys
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.diffs import as_bytes
+from ..core.errors import UsageError
+from ..core.runs import NAIVE
+from ..core.wording import listed
+from ..runners.script.protocol import Request
+from ..store.location import Location
+from ..store.reader import Reader
+from ..sweep.planning.catalog import Catalog
+from ..sweep.planning.overrides import parse_seeds
+from ..sweep.planning.patches import check_patch
+from .explain import program_of
+from .new import script_keys, uninterpolated
+from .output import check_writable, say
+from .progress import Display
+from .replay import spec_of
+
+if TYPE_CHECKING:
+    from ..repair.attempts import Training
+    from ..repair.pairing import Pairing
+
+
+def run(options: Namespace) -> int:
+    if bool(options.run) == bool(options.script):
+        raise UsageError("give either a command, as in `fix train.py`, or --run RUN_ID.")
+    for file in (options.output, options.json):
+        check_writable(file, not_over=Path(options.script) if options.script else None)
+    if options.output and options.json and options.output.resolve() == options.json.resolve():
+        raise UsageError(f"--output and --json both name {options.json}. Give each its own file.")
+    seeds = parse_seeds(options.seeds) if options.seeds is not None else []
+    training, pairing = (_of_run if options.run else _of_command)(options, seeds)
+
+    from ..repair.files import name_of
+    from ..repair.procedure import announcement, repair
+    from ..repair.text import as_json, as_text
+
+    say(announcement(pairing))
+    outcome = repair(training, pairing, _Terminal(options.yes), lambda: closing(Display()))
+    print(as_text(outcome), flush=True)
+    if options.json:
+        options.json.write_text(as_json(outcome), encoding="utf-8")
+    files = outcome.last.files
+    if outcome.is_fixed and options.output:
+        options.output.write_bytes(as_bytes(files.diff()))
+        say(f"Wrote {options.output}. `git apply` or `patch -p1` takes it, as does a variant.")
+    if outcome.is_fixed and options.apply:
+        files.apply()
+        say(f"Changed {listed(map(name_of, files.edited))}.")
+    elif outcome.is_fixed and not options.output:
+        say("No file was changed. --apply writes the patch in, and --output FILE saves it.")
+    return int(outcome.reason is not None)
+
+
+def _of_command(options: Namespace, seeds: list[int]) -> tuple["Training", "Pairing | None"]:
+    program = program_of(options)
+    request = Request(
+        program.script, program.args, options.seed, program.is_module, is_command=program.is_command
+    )
+    if not seeds:
+        return request, None
+    from ..repair.pairing import Pairing
+
+    scenario = {
+        key: uninterpolated(words) if isinstance(words, str) else [*map(uninterpolated, words)]
+        for key, words in script_keys(program).items()
+    }
+    scripts = (word for word in (program.script, *program.args) if word.endswith(".py"))
+    stem = Path(next(scripts, program.script)).name.removesuffix(".py")
+    name = re.sub(r"\W", "_", stem, flags=re.ASCII) + "_fix"
+    return request, Pairing(name, scenario | {"variants": {NAIVE: {}}}, (os.getcwd(),), seeds)
+
+
+def _of_run(options: Namespace, seeds: list[int]) -> tuple["Training", "Pairing | None"]:
+    reader = Reader(Location.current())
+    stored = reader.find(options.run)
+    if not stored.failed:
+        raise UsageError(f"run {stored.id} is {stored.outcome}. Give one that is nonfinite.")
+    spec = spec_of(reader, stored, options.config_dir)
+    check_patch(spec.config, spec.variant, Path(spec.file), spec.import_roots)
+    if not seeds:
+        return spec, None
+    from ..repair.pairing import Pairing
+
+    has_folder = Path(spec.import_roots[0], "scenario").is_dir()
+    catalog = Catalog.discover(Path(spec.import_roots[0]) if has_folder else None)
+    return spec, Pairing.of_run(spec, catalog, seeds)
+
+
+@dataclass(frozen=True)
+class _Terminal:
+    is_allowed: bool
+
+    def note(self, message: str) -> None:
+        say(message)
+
+    def may_run_again(self, effects: str) -> bool:
+        if self.is_allowed or not (sys.stdin and sys.stdin.isatty()):
+            return self.is_allowed
+        print(f"The script {effects}. Run it again? [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")

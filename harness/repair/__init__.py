@@ -1,0 +1,1 @@
+"""From a diagnosis to a patch that is shown to work."""

@@ -1,0 +1,122 @@
+"""When no patch is right, and when a patched run shows that one works."""
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+from ..core.examination import Fault, Vitals
+from ..core.journal import Step
+from ..core.patch import Drift
+from ..tracing.course import blow_up
+from ..tracing.kinds import BOUNDED, LOGS, Kind
+from .attempts import Attempt
+
+_ROUND_OFF = 1e-2  # the furthest that it carries an argument out of its domain
+_RECENT_STEPS = 6
+_WORSE = 10  # times the first loss
+
+
+def refusal(attempt: Attempt) -> str | None:
+    """Why no patch at the guilty line would be right."""
+    fault = attempt.fault
+    if fault is None:
+        return "The origin was not found, so there is no line to patch."
+    if fault.kind == Kind.DIVERGENCE.value:
+        return "Training diverged. A patch where it overflowed would only hide that."
+    if fault.kind == Kind.BAD_DATA.value:
+        return None  # the script may have a mask for it
+    if fault.is_in_library:
+        return "The line is inside a library, so no patch at that line is right."
+    if _is_data_out_of_range(fault):
+        return (
+            f"The data give {fault.op} an argument of {fault.argument:.6g}, far outside its "
+            "domain. A clamp would only hide that."
+        )
+    return None
+
+
+def without_candidates(fault: Fault) -> str:
+    if fault.kind == Kind.BAD_DATA.value:
+        return (
+            "The data are bad. No patch at a line of the model is right: it would only hide that."
+        )
+    return f"No rule has a patch for {fault.op} with this kind of fault ({fault.kind})."
+
+
+def objection(patched: Attempt, before: Attempt) -> str | None:
+    """To a run that did not fail. `before` is the one that the patch answers."""
+    answer, vitals = patched.answer, patched.vitals
+    if answer.crash or answer.diagnosis is None:
+        return f"it crashed: {answer.crash}"
+    if answer.steps <= before.step:
+        return f"it ended before step {before.step}, where the failure was"
+    for warning in answer.diagnosis.warnings:
+        is_routine = warning.kind == "skipped_steps" and warning.origin is None
+        if not is_routine:
+            return f"it got the warning {warning.kind} at step {warning.step}"
+    last_part = min(answer.steps * 3 // 4, answer.steps - 2)
+    if vitals.last_update is None or vitals.last_update < last_part:
+        return f"its weights were not updated after step {vitals.last_update or 0}"
+    idle = [
+        since for since in vitals.zero_since.values() if since is not None and since <= last_part
+    ]
+    if 2 * len(idle) > len(vitals.zero_since):
+        return (
+            f"it stalled: {len(idle)} of {len(vitals.zero_since)} weights got no gradient any more"
+        )
+    score, least = answer.score, patched.min_score
+    if score is not None and not score >= (-math.inf if least is None else least):
+        return f"it stalled, with a score of {score:.3g}" + f" under {least}" * (least is not None)
+    return _divergence(patched, before)
+
+
+def final_loss(losses: Sequence[float]) -> float:
+    """The median of the last tenth, since one batch says little."""
+    finite = [loss for loss in losses[-max(5, len(losses) // 10) :] if math.isfinite(loss)]
+    return median(finite) if finite else math.nan
+
+
+def drift(before: Vitals, after: Vitals, until: int) -> Drift | None:
+    """At the first step that differs. Up to there, the two runs have the same weights."""
+    pairs = [
+        (old, new)
+        for old, new in zip(before.samples, after.samples, strict=False)
+        if old.step == new.step < until and len(old.gradient) == len(new.gradient)
+    ]
+    if not pairs:
+        return None
+    old, new = next((pair for pair in pairs if pair[0] != pair[1]), pairs[-1])
+    distance = math.dist(old.gradient, new.gradient)
+    return Drift(
+        old.step,
+        _relative(abs(new.loss - old.loss), abs(old.loss), abs(new.loss)),
+        _relative(distance, math.hypot(*old.gradient), math.hypot(*new.gradient)),
+    )
+
+
+def _relative(difference: float, *sizes: float) -> float:
+    return difference / max(sizes) if difference else 0.0
+
+
+def _divergence(patched: Attempt, before: Attempt) -> str | None:
+    losses = [row.loss for row in patched.rows if math.isfinite(row.loss)]
+    if not losses:
+        return None
+    # With two losses in turn, as a GAN has, either may come first.
+    first, last = max(losses[:2]), final_loss(losses)
+    steps = [Step(at, row.loss, row.grad_norm) for at, row in enumerate(before.rows[: before.step])]
+    if (growth := blow_up(steps[:1] + steps[1:][-_RECENT_STEPS:])) and last > first:
+        return f"training had been diverging, as {growth}, and it did not recover"
+    if last > _WORSE * max(abs(first), 1):
+        return f"it diverged: the loss went from {first:.3g} to {last:.3g}"
+    return None
+
+
+def _is_data_out_of_range(fault: Fault) -> bool:
+    ends, value = LOGS.get(fault.op) or BOUNDED.get(fault.op), fault.argument
+    if fault.kind != Kind.OUTSIDE_DOMAIN.value or not ends or value is None:
+        return False
+    line, last = fault.position[:2]
+    here = [s for s in fault.seen if s.path == fault.path and line <= s.position[0] <= last]  # type: ignore[operator]
+    is_learned = any(s.is_learned and s.low <= value <= s.high for s in here)
+    return not is_learned and max(ends[0] - value, value - ends[1]) > _ROUND_OFF

@@ -1,0 +1,173 @@
+"""The whole of `fix`: diagnose, search, and with seeds sweep and search on."""
+
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..core.errors import UsageError
+from ..core.patch import Change
+from ..core.runs import RunSpec
+from ..core.wording import counted
+from ..sweep.launching.supervisor import Listener as SweepListener
+from .attempts import Attempt, Training
+from .files import Files
+from .pairing import Pairing, Pairs
+from .search import MOST_RUNS, Listener, Rejection, Search, State, Stopped, summary
+
+MOST_SWEEPS = 3
+_STALLS_TOLERATED = 0.1  # of the seeds, beyond those that stalled without the patch too
+
+
+@dataclass(frozen=True)
+class Outcome:
+    seed: int | None  # None if the script sets its own
+    first: Attempt  # without a patch
+    last: State  # verified, or as far as it got
+    reason: str | None = None  # why there is no verified patch
+    pairs: Pairs | None = None
+    rejections: tuple[Rejection, ...] = ()
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.reason is None and bool(self.last.changes)
+
+
+def announcement(pairing: Pairing | None) -> str:
+    runs = f"once to diagnose it, then once for each candidate, {MOST_RUNS} times at most"
+    if pairing is None:
+        return f"This runs the training {runs}."
+    paired = 2 * len(pairing.seeds)
+    most = 2 + MOST_RUNS + len(pairing.seeds) + MOST_SWEEPS * (paired + 1)
+    return (
+        f"This runs the training {runs}. A paired sweep then takes {paired} runs, and is repeated "
+        f"if it shows another fault: at worst, {most} runs in all."
+    )
+
+
+def repair(
+    training: Training,
+    pairing: Pairing | None,
+    listener: Listener,
+    display: Callable[[], AbstractContextManager[SweepListener]],
+) -> Outcome:
+    """Raises UsageError if the training cannot be run, or fails for another cause than a NaN."""
+    files = Files(time.time_ns())
+    if isinstance(training, RunSpec) and training.patch:
+        for path, content in training.patch.sources().items():
+            files = files.with_edit(path, content)
+    with tempfile.TemporaryDirectory(prefix="nan-harness-") as scratch:
+        search = Search(Path(scratch), listener)
+        first = search.run(training, files)
+        _check_trained(first)
+        if pairing and first.answer.sets_seed and "{seed}" not in str(pairing.scenario):
+            is_typed = not isinstance(training, RunSpec)
+            pairing = (
+                replace(pairing, scenario={**pairing.scenario, "override_seed": True})
+                if is_typed
+                else pairing
+            )
+        is_own_seed = first.answer.sets_seed and not isinstance(training, RunSpec)
+        procedure = _Procedure(search, pairing, display)
+        procedure.outcome = Outcome(
+            None if is_own_seed else training.seed, first, State(files, (), first)
+        )
+        try:
+            reason = procedure.run(training)
+        except Stopped as stop:
+            reason = str(stop)
+        return replace(procedure.outcome, reason=reason, rejections=tuple(search.rejections))
+
+
+class _Procedure:
+    outcome: Outcome  # so far
+
+    def __init__(
+        self,
+        search: Search,
+        pairing: Pairing | None,
+        display: Callable[[], AbstractContextManager[SweepListener]],
+    ) -> None:
+        self._search, self._pairing, self._display = search, pairing, display
+
+    def run(self, training: Training) -> str | None:
+        """Return why there is no verified patch, if something fails."""
+        state = self.outcome.last
+        if not state.attempt.has_failed:
+            failed = (
+                [run for run in self._sweep("", ()).before if run.failed] if self._pairing else []
+            )
+            if not failed:
+                return None
+            training, state = self._at_seed(failed[0].seed, state)
+            self.outcome = replace(self.outcome, first=state.attempt, seed=training.seed)
+        for _ in range(MOST_SWEEPS):
+            self._search.listener.note(summary(state.attempt))
+            self._search.dead_end = None
+            mended = self._search.mend(training, state)
+            if mended is None:
+                assert self._search.dead_end
+                last, reason = self._search.dead_end
+                self.outcome = replace(self.outcome, last=last)
+                return reason
+            self.outcome = replace(self.outcome, last=mended)
+            if not self._pairing:
+                return None
+            pairs = self._sweep(mended.files.diff(), mended.changes)
+            if not (failed := [run for run in pairs.after if run.failed]):
+                return _objection(pairs, len(self._pairing.seeds))
+            training, state = self._at_seed(failed[0].seed, mended)
+        return f"After {MOST_SWEEPS} sweeps, the limit, it still fails on seed {training.seed}."
+
+    def _sweep(self, diff: str, changes: tuple[Change, ...]) -> Pairs:
+        assert self._pairing
+        self._search.ask_to_run_again()
+        with self._display() as listener:
+            pairs = self._pairing.sweep(diff, changes, listener)
+        self.outcome = replace(self.outcome, pairs=pairs)
+        return pairs
+
+    def _at_seed(self, seed: int, state: State) -> tuple[RunSpec, State]:
+        assert self.outcome.pairs
+        spec = self.outcome.pairs.specs[seed]
+        self._search.listener.note(f"Run {self._search.runs + 1}: seed {seed}, which failed")
+        state = replace(state, attempt=self._search.run(spec, state.files))
+        self.outcome = replace(self.outcome, last=state)
+        if not state.attempt.has_failed:
+            raise Stopped(f"Seed {seed} failed in the sweep, but not when it was run again.")
+        return spec, state
+
+
+def _objection(pairs: Pairs, seeds: int) -> str | None:
+    """To a sweep in which no patched run failed."""
+    if lost := seeds - sum(run.is_counted for run in pairs.after):
+        reason = next((run.tags["reason"] for run in pairs.after if "reason" in run.tags), "")
+        return f"With the patch, {counted(lost, 'run')} did not get to the end. {reason}".strip()
+    was_fine = {run.seed for run in pairs.before if run.outcome != "stalled"}
+    stalled = sum(run.outcome == "stalled" and run.seed in was_fine for run in pairs.after)
+    if stalled > _STALLS_TOLERATED * seeds:
+        return f"With the patch, {stalled} of {seeds} seeds stay finite but do not learn."
+    damaged = [run for run in pairs.after if {*run.warnings} - {"skipped_steps"}]
+    if len(damaged) > _STALLS_TOLERATED * seeds:
+        return f"With the patch, {len(damaged)} of {seeds} seeds warn: {damaged[0].warnings[0]}."
+    return None
+
+
+def _check_trained(first: Attempt) -> None:
+    answer = first.answer
+    if answer.refusal:
+        raise UsageError(answer.refusal)
+    if first.has_failed:
+        return
+    if answer.diagnosis is None:
+        raise UsageError(
+            f"the training crashed after {counted(answer.steps, 'finite step')}, and no NaN or "
+            f"infinity was found to be the cause: {answer.crash}. `explain` shows its traceback."
+        )
+    if answer.steps == answer.skipped_steps == 0:
+        raise UsageError(
+            "the command never called backward(), so there was no step to watch. Give it the "
+            "arguments that make it train."
+        )

@@ -1,0 +1,205 @@
+"""Trying candidates, the most faithful first, until a patched run gets to its end."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Protocol
+
+from ..core.diagnosis_text import headline
+from ..core.patch import Change, Drift
+from ..core.wording import counted, listed
+from . import judging
+from .attempts import Attempt, Training, attempt
+from .candidates import Candidate, candidates
+from .files import Files, name_of
+from .syntax.source import Source
+from .trial import Trial, load_values, try_on_operands
+
+MOST_RUNS = 10  # with a patch, outside sweeps
+MOST_CHANGES = 5
+_SLIGHT, _SLIGHT_IN_HALF = 1e-2, 1e-1  # drifts that rounding may explain
+
+
+class Listener(Protocol):
+    def note(self, message: str) -> None: ...
+
+    def may_run_again(self, effects: str) -> bool: ...
+
+
+class Stopped(Exception):
+    """No further run is to be made. The message says why."""
+
+
+@dataclass(frozen=True)
+class State:
+    """The changes so far, and the run that was made with them."""
+
+    files: Files
+    changes: tuple[Change, ...]
+    attempt: Attempt
+
+
+@dataclass(frozen=True)
+class Rejection:
+    rule: str
+    site: str
+    reason: str
+
+
+@dataclass
+class Search:
+    scratch: Path
+    listener: Listener
+    runs: int = 0
+    rejections: list[Rejection] = field(default_factory=list)
+    # The deepest state at which it found no way on, and why.
+    dead_end: tuple[State, str] | None = None
+    _effects: set[str] = field(default_factory=set)
+    _outputs: set[str] = field(default_factory=set)
+    _is_allowed: bool = False
+
+    def run(self, training: Training, files: Files) -> Attempt:
+        self.ask_to_run_again()
+        files.check_unchanged()
+        self.runs += 1
+        made = attempt(training, files.diff(), self.scratch)
+        self._effects |= {*made.effects(besides=self._outputs)}
+        self._outputs |= made.outputs
+        if made.resumed:
+            raise Stopped(
+                f"The script set out to resume from {made.resumed}, which an earlier run wrote. "
+                "That would prove nothing. Give it the arguments that make it start afresh."
+            )
+        return made
+
+    def ask_to_run_again(self) -> None:
+        if self._effects and not self._is_allowed:
+            effects = listed(sorted(self._effects))
+            if not self.listener.may_run_again(effects):
+                raise Stopped(
+                    f"The script {effects}, so it was not run again. Pass --yes to allow that."
+                )
+            self._is_allowed = True
+
+    def mend(self, training: Training, state: State) -> State | None:
+        """Go on from a run that failed, to one that is verified."""
+        failed, fault = state.attempt, state.attempt.fault
+        if reason := judging.refusal(failed):
+            return self._give_up(state, reason)
+        if len(state.changes) >= MOST_CHANGES:
+            return self._give_up(state, f"It still fails after {MOST_CHANGES} changes, the limit.")
+        assert fault
+        found = candidates(fault, state.files, failed.modules)
+        if not found:
+            return self._give_up(state, judging.without_candidates(fault))
+        values = load_values(failed.values)
+        for candidate in found:
+            change = _change(candidate, state)
+            reject = self._rejecting(change)
+            if try_on_operands(candidate.case, candidate.rewrite, values) is Trial.FAILS:
+                reject("it is not finite on the operands of the failing step")
+            elif self.runs > MOST_RUNS:
+                return self._give_up(
+                    state, f"None worked within {MOST_RUNS} patched runs, the limit."
+                )
+            elif mended := self._follow(training, state, candidate, change, reject):
+                return mended
+        is_data = fault.kind == "bad data"
+        none_works = f"Of {counted(len(found), 'candidate')}, none works."
+        return self._give_up(state, judging.without_candidates(fault) if is_data else none_works)
+
+    def _follow(
+        self,
+        training: Training,
+        state: State,
+        candidate: Candidate,
+        change: Change,
+        reject: Callable[[str], None],
+    ) -> State | None:
+        before, files = (
+            state.attempt,
+            state.files.with_edit(candidate.case.source.path, candidate.content),
+        )
+        self.ask_to_run_again()
+        self.listener.note(
+            f"Run {self.runs + 1}: with `{change.rule}` at {change.file}:{change.line}"
+        )
+        after = self.run(training, files)
+        drift = judging.drift(before.vitals, after.vitals, min(before.step, after.step))
+        if drift and change.equivalence != "changes_function" and _is_large(drift, candidate):
+            if candidate.rewrite.is_presumed:
+                reject(
+                    f"it moves a healthy step's loss by {drift.loss:.0%}, so it is not equivalent"
+                )
+                return None
+            note = "It is equal on paper, so the original was already inaccurate at that step."
+            change = replace(change, note=f"{change.note} {note}".strip())
+        changed = State(files, (*state.changes, replace(change, drift=drift)), after)
+        if not after.has_failed:
+            objection = judging.objection(after, before)
+            if objection:
+                reject(objection)
+            return None if objection else changed
+        if not _has_got_further(before, after, candidate):
+            reject(f"it fails at step {after.step} all the same")
+            return None
+        self.listener.note(f"That gets further, to another fault. {summary(after)}")
+        if mended := self.mend(training, changed):
+            return mended
+        reject(f"it gets to another fault at step {after.step}, which was not mended")
+        return None
+
+    def _rejecting(self, change: Change) -> Callable[[str], None]:
+        def reject(reason: str) -> None:
+            self.rejections.append(Rejection(change.rule, f"{change.file}:{change.line}", reason))
+
+        return reject
+
+    def _give_up(self, state: State, reason: str) -> State | None:
+        if self.dead_end is None or len(state.changes) > len(self.dead_end[0].changes):
+            self.dead_end = state, reason
+        return None
+
+
+def summary(failed: Attempt) -> str:
+    if failed.failure:
+        return headline(failed.failure)
+    return f"At step {failed.step} it raised {failed.answer.crash}"
+
+
+def _change(candidate: Candidate, state: State) -> Change:
+    case, rewrite = candidate.case, candidate.rewrite
+    first = next(iter(vars(rewrite.edits[0]).values()))
+    is_at_op = not case.made_in and case.guilty.op != "call"
+    line = (case.guilty.node if is_at_op else first).lineno  # type: ignore[union-attr]
+    line = state.files.original_line(case.source.path, line)
+    fault = summary(state.attempt)
+    return Change(
+        name_of(case.source.path), line, rewrite.rule, rewrite.equivalence, fault, rewrite.note
+    )
+
+
+def _is_large(drift: Drift, candidate: Candidate) -> bool:
+    return min(drift.loss, drift.gradient) > (
+        _SLIGHT_IN_HALF if candidate.case.is_half else _SLIGHT
+    )
+
+
+def _has_got_further(before: Attempt, after: Attempt, candidate: Candidate) -> bool:
+    """Whether the new fault is another, and neither the old one nor the change's own."""
+    old, new = before.fault, after.fault
+    assert old
+    if new is None or new.path != old.path:
+        return after.step >= before.step
+    source = candidate.case.source
+    patched = Source(source.path, candidate.content)
+    node = patched.operation_at(new.position) if source.path == new.path else None
+    text = re.sub(r"\s", "", patched.text_of(node)) if node else ""
+    guilty = re.sub(r"\s", "", candidate.case.guilty.source.text_of(candidate.case.guilty.node))
+    is_new_text = text not in re.sub(r"\s", "", source.text)
+    is_same = (new.op, new.kind) == (old.op, old.kind) and (is_new_text or text in (guilty, ""))
+    is_exact = candidate.rewrite.equivalence == "exact"
+    if is_same:  # an exact rewrite may have mended one of two ways to fail
+        return is_exact and after.step > before.step
+    return after.step >= before.step or is_exact

@@ -1,0 +1,1 @@
+"""Reading tensor code whatever its style, and editing it in place."""

@@ -1,0 +1,166 @@
+"""What `fix` found, for people and as JSON."""
+
+import json
+import math
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from statistics import median
+
+from ..core.diffs import as_bytes
+from ..core.errors import FORMAT_VERSION
+from ..core.patch import Change
+from ..core.wording import counted
+from ..store.model import Run
+from .attempts import Attempt
+from .judging import final_loss
+from .procedure import Outcome
+from .search import summary
+
+_EQUIVALENCES = {
+    "exact": "exact",
+    "except_at_singularity": "equal except at the singular point",
+    "changes_function": "changes the function",
+}
+_LEAP = 1e3  # times the usual loss
+_LARGE_DRIFT = 0.1
+
+
+def as_text(outcome: Outcome) -> str:
+    first, last = outcome.first, outcome.last
+    if outcome.reason is None and not last.changes:
+        return "\n".join(_nothing_fails(outcome))
+    parts = [summary(first)]
+    if last.changes:
+        diff = as_bytes(last.files.diff()).decode(errors="replace").replace("\r\n", "\n")
+        parts += [diff.rstrip("\n"), *("\n".join(_change(change)) for change in last.changes)]
+    if rejections := outcome.rejections:
+        lines = (f"{each.rule} at {each.site}: {each.reason}." for each in rejections)
+        parts.append("\n".join(["Tried and dropped:", *map(_indented, dict.fromkeys(lines))]))
+    if pairs := outcome.pairs:
+        verdict, *details = pairs.verdict()
+        details.append(f"The runs are stored: python -m harness report --scenario {pairs.scenario}")
+        parts += ["\n".join([verdict, *map(_indented, details)])] * bool(pairs.after)
+    return "\n\n".join([*parts, *(_verified(outcome) if outcome.is_fixed else _refused(outcome))])
+
+
+def as_json(outcome: Outcome) -> str:
+    pairs, last, is_fixed = outcome.pairs, outcome.last, outcome.is_fixed
+    alone = {"runs": 1, "failed": int(outcome.first.has_failed)}
+    after = {"runs": 1, "failed": 0} if is_fixed else None
+    failure = last.attempt.failure
+    content = {
+        "fixed": is_fixed,
+        "patch": last.files.diff() if is_fixed else None,
+        "changes": [*map(asdict, last.changes)] if is_fixed else [],
+        "before": _counts(pairs.before) if pairs else alone,
+        "after": _counts(pairs.after) if pairs and pairs.after else after,
+        "seed": outcome.seed,
+        "scenario": pairs.scenario if pairs else None,
+        "reason": outcome.reason,
+        "advice": failure.fix if failure else None,
+        "cautions": [*_cautions(outcome)] if is_fixed else [],
+        "rejected": [*map(asdict, outcome.rejections)],
+        "format_version": FORMAT_VERSION,
+    }
+    return json.dumps(content, indent=2) + "\n"
+
+
+def _counts(runs: Sequence[Run]) -> dict[str, int]:
+    outcomes = [run.outcome for run in runs if run.is_counted]
+    return {
+        "runs": len(outcomes),
+        "failed": outcomes.count("nonfinite"),
+        "stalled": outcomes.count("stalled"),
+    }
+
+
+def _nothing_fails(outcome: Outcome) -> Iterator[str]:
+    diagnosis, pairs = outcome.first.answer.diagnosis, outcome.pairs
+    if diagnosis and diagnosis.warnings:
+        yield f"{diagnosis}\n"
+    more = f", nor on {counted(_counts(pairs.before)['runs'], 'more seed')}" if pairs else ""
+    yield f"No step fails on {_seed(outcome)}{more}, so there is nothing to patch."
+
+
+def _change(change: Change) -> Iterator[str]:
+    yield f"{change.file}:{change.line}: {change.rule} ({_EQUIVALENCES[change.equivalence]})"
+    if change.note:
+        yield _indented(change.note)
+    if (drift := change.drift) is None:
+        yield _indented("No step was healthy without it, so its effect on one was not measured.")
+    elif drift.loss == drift.gradient == 0:
+        steps = counted(drift.step + 1, "healthy step")
+        yield _indented(f"Over the first {steps}, it moves the loss and the gradient by 0.")
+    else:
+        yield _indented(
+            f"At step {drift.step}, which was healthy, it moves the loss by {drift.loss:.1e} and "
+            f"the gradient by {drift.gradient:.1e}, relatively."
+        )
+
+
+def _verified(outcome: Outcome) -> Iterator[str]:
+    run = outcome.last.attempt
+    losses = [row.loss for row in run.rows]
+    facts = [f"all {run.answer.steps} steps are finite", "the weights are updated to the end"]
+    if losses and math.isfinite(last := final_loss(losses)):
+        facts.append(f"the loss goes from {losses[0]:.4g} to about {last:.4g}")
+    if run.answer.score is not None:
+        facts.append(f"the score is {run.answer.score:.3g}")
+    if outcome.pairs:
+        lines = [
+            f"Verified on {counted(len(outcome.pairs.after), 'seed')}, and on the run that failed:"
+        ]
+    else:
+        lines = [
+            f"Verified on {_seed(outcome)} alone, the one that failed. --seeds 0..9 tries more."
+        ]
+    lines.append(_indented(f"With the patch, {', '.join(facts[:-1])}, and {facts[-1]}."))
+    yield "\n".join([*lines, *map(_indented, _cautions(outcome))])
+
+
+def _cautions(outcome: Outcome) -> Iterator[str]:
+    drifts = (change.drift for change in outcome.last.changes)
+    if any(drift and drift.loss > _LARGE_DRIFT for drift in drifts):
+        yield (
+            "Take care: a healthy step's loss moved by over 10%. Either the patch changes much, or "
+            "the run does not repeat, and then one finite run proves little."
+        )
+    if leap := _leap(outcome.last.attempt):
+        yield f"Take care: {leap}. An outlier in that batch may be the real cause."
+
+
+def _leap(run: Attempt) -> str | None:
+    sizes = {at: abs(row.loss) for at, row in enumerate(run.rows) if math.isfinite(row.loss)}
+    step = max(sizes, key=sizes.__getitem__, default=None)
+    if step is None or sizes[step] <= _LEAP * max(
+        median(sizes.values()), next(iter(sizes.values()))
+    ):
+        return None
+    return f"the loss still leaps to {run.rows[step].loss:.3g} at step {step}"
+
+
+def _refused(outcome: Outcome) -> Iterator[str]:
+    last = outcome.last
+    if last.attempt.failure:
+        yield "With the changes above, it fails anew:\n" * bool(last.changes) + str(
+            last.attempt.failure
+        )
+    yield textwrap.fill(f"No verified patch. {outcome.reason}", 100, break_long_words=False)
+    if (failure := last.attempt.failure) and failure.fix:
+        yield textwrap.fill(f"In its place: {failure.fix}", 100, break_on_hyphens=False)
+
+
+def _seed(outcome: Outcome) -> str:
+    return "the script's own seed" if outcome.seed is None else f"seed {outcome.seed}"
+
+
+def _indented(text: str) -> str:
+    return textwrap.fill(
+        text,
+        100,
+        initial_indent="  ",
+        subsequent_indent="  ",
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
