@@ -88,7 +88,7 @@ def from_seed(spec: RunSpec, step: int, file: Path) -> Finding:
 
     trainer: Trainer | None = None
     with (
-        following_workers(fetch_in_worker, receive),
+        following_workers(fetch_in_worker, receive, known.of),
         logging_errors(lambda: trainer.checker.steps if trainer else 0),
     ):
         with _tracing(tracer, known, step=0):
