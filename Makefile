@@ -1,8 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?= scenario=renlu_vgg11 'seed=range(20)'
+OLDEST_TESTS := $(patsubst %,tests/harness/test_%.py,advice cuda exceptions explain internals \
+	outside_torch ranks recorder replay server store training warnings watch)
 
-.PHONY: run test test-slow test-cuda lint dashboard bench install
+.PHONY: run test test-slow test-cuda test-oldest lint dashboard bench install
 
 run: .venv/installed  ## Sweep 20 seeds of Renlu VGG11, naive against safe
 	$(BIN)/python -m harness $(ARGS)
@@ -18,6 +20,9 @@ test-slow: .venv/installed-dev  ## Run the tests that would take `make test` pas
 
 test-cuda:  ## Run the CUDA tests and benchmarks. $(PYTHON) needs only torch, NumPy and pytest
 	$(PYTHON) -m tests.cuda
+
+test-oldest: .venv-oldest/installed  ## Test watching, tracing and the store on the oldest torch and MLflow
+	.venv-oldest/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not slow' $(OLDEST_TESTS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -42,3 +47,8 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --constraint requirements.txt --editable '.[dev,slurm,ray]'
 	command -v chromium chromium-browser google-chrome >/dev/null || $(BIN)/playwright install chromium || echo "No Chromium: the browser tests will be skipped."
 	touch .venv/installed $@
+
+.venv-oldest/installed: pyproject.toml requirements-oldest.txt
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/python -m pip install --constraint requirements-oldest.txt --editable '.[dev,slurm]'
+	touch $@
