@@ -6,11 +6,12 @@ from pathlib import Path
 import pytest
 
 from harness.sweep.launching.placement import device_for
+from harness.sweep.launching.workers import warm_up
 from harness.sweep.planning.catalog import Catalog
 from harness.sweep.planning.composing import hydra_session
 from harness.sweep.planning.plan import plan
 from tests.clusters import ray_cluster, slurm
-from tests.support import HARNESS, losses, stored, wait_until
+from tests.support import HARNESS, losses, stored, wait_until, write_task
 
 SWEEP = ["scenario=toy", "seed=0", "+scenario.task.blank=0.03"]
 
@@ -56,6 +57,14 @@ def test_a_slurm_job_asks_for_what_its_ranks_need(folder, given, expected):
 def test_any_other_launcher_of_hydra_works_too(project, cli):
     cli.ok(*SWEEP, "hydra/launcher=basic", "workers=1")
     assert [run.outcome for run in stored()] == ["nonfinite", "healthy"]
+
+
+def test_a_job_does_not_look_like_one_of_slurms_ranks(project, cli, monkeypatch):
+    warm_up()  # so that the fork server does not inherit these
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    write_task(init="assert not {'SLURM_PROCID', 'SLURM_NTASKS'} & {*os.environ}")
+    cli.ok("scenario=mine", "seed=0", "variant=safe", "hydra/launcher=basic")
 
 
 @pytest.mark.slow

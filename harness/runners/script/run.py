@@ -61,10 +61,8 @@ def environment_for(spec: RunSpec, run_dir: Path) -> dict[str, str]:
     threads = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS"], str(config.threads))
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if spec.device == "cpu" else {}
     ports = dict.fromkeys(["MASTER_PORT", "PET_MASTER_PORT"], str(own_port()))  # PET is torchrun's
-    # From these, Lightning concludes that Slurm has started the ranks, and starts none.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith("SLURM_NTASKS")}
     own = {name: filled(value, _placeholders(spec, run_dir)) for name, value in config.env.items()}
-    return {**inherited, **threads, **hidden, **ports, "PYTHONUNBUFFERED": "1", **own}
+    return {**os.environ, **threads, **hidden, **ports, "PYTHONUNBUFFERED": "1", **own}
 
 
 def _target(program: Program, spec: RunSpec) -> str:

@@ -14,6 +14,9 @@ from .devices import Slot, given_gpus
 from .job import Baseline, Job
 from .supervisor import Listener, Supervisor
 
+# With these, a script takes itself for one of Slurm's ranks, and Lightning starts no others.
+_SLURM_TASK = ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID", "SLURM_LOCALID")
+
 
 @dataclass(frozen=True)
 class SweepTask:
@@ -66,6 +69,8 @@ class RemoteRun:
         task, pool = self.task, self.spec.pool
         if given := given_gpus():
             task = replace(task, tags={pool: {**task.tags[pool], "device.visible": given}})
+        for name in _SLURM_TASK:
+            os.environ.pop(name, None)
         try:
             os.chdir(self.spec.import_roots[-1])  # a Ray worker starts where its node did
             return task.run([self.slot])[0]
