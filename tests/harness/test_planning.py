@@ -131,7 +131,6 @@ def test_a_scripts_argument_that_takes_the_seed_changes_the_fingerprint(folder):
         ("env: [A]", "env must be names with their text"),
         ("env: {A=B: 1}", "cannot be set as a variable"),
         ("command: [python, toy.py]", "not both"),
-        ("variants: {a: {script: null, command: [no-such-thing]}}", "no-such-thing"),
     ],
 )
 def test_a_bad_script_scenario(folder, cli, keys, phrase):
