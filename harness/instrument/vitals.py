@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from weakref import ref
 
+from torch import Tensor
+
 from ..core.examination import Sample, Vitals
 from ..core.journal import Step
 from . import internals
@@ -39,7 +41,8 @@ class VitalsLog:
 
     def after_update(self, checker: object, weights: Named, norms: Sequence[float]) -> None:
         if self._follows(checker):
-            now = dict(zip(weights, norms, strict=True))
+            pairs = zip(weights.items(), norms, strict=True)
+            now = {name: _checksum(weight, norm) for (name, weight), norm in pairs}
             if any(self._norms.get(name, norm) != norm for name, norm in now.items()):
                 self._last_update = self._step
             self._norms |= now
@@ -62,6 +65,14 @@ def logging_vitals() -> Iterator[VitalsLog]:
         yield logs[-1]
     finally:
         logs.pop()
+
+
+def _checksum(weight: Tensor, norm: float) -> float:
+    """In half precision, a norm has too few digits to show an update."""
+    if weight.element_size() > 2 or not is_plain(weight):
+        return norm
+    with internals.unobserved():
+        return float(weight.detach().float().sum())
 
 
 def _sampled(gradients: Named) -> list[float]:

@@ -13,6 +13,7 @@ from .attempts import Attempt
 
 _ROUND_OFF = 1e-2  # the furthest that it carries an argument out of its domain
 _RECENT_STEPS = 6
+LOWER_RATE = "Lower the learning rate tenfold, warm it up, and normalise the inputs."
 _WORSE = 10  # times the first loss
 
 
@@ -67,7 +68,7 @@ def objection(patched: Attempt, before: Attempt) -> str | None:
     score, least = answer.score, patched.min_score
     if score is not None and not score >= (-math.inf if least is None else least):
         return f"it stalled, with a score of {score:.3g}" + f" under {least}" * (least is not None)
-    return _divergence(patched, before)
+    return None
 
 
 def final_loss(losses: Sequence[float]) -> float:
@@ -98,7 +99,11 @@ def _relative(difference: float, *sizes: float) -> float:
     return difference / max(sizes) if difference else 0.0
 
 
-def _divergence(patched: Attempt, before: Attempt) -> str | None:
+def divergence(patched: Attempt, before: Attempt) -> str | None:
+    """How a run that did not fail shows that the NaN was only a symptom."""
+    warnings = patched.answer.diagnosis.warnings if patched.answer.diagnosis else ()
+    if warning := next((each for each in warnings if each.kind == "diverged"), None):
+        return f"the loss blew up at step {warning.step}, and did not recover"
     losses = [row.loss for row in patched.rows if math.isfinite(row.loss)]
     if not losses:
         return None
@@ -108,7 +113,7 @@ def _divergence(patched: Attempt, before: Attempt) -> str | None:
     if (growth := blow_up(steps[:1] + steps[1:][-_RECENT_STEPS:])) and last > first:
         return f"training had been diverging, as {growth}, and it did not recover"
     if last > _WORSE * max(abs(first), 1):
-        return f"it diverged: the loss went from {first:.3g} to {last:.3g}"
+        return f"the loss went from {first:.3g} to {last:.3g}"
     return None
 
 

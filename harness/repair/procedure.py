@@ -27,6 +27,7 @@ class Outcome:
     first: Attempt  # without a patch
     last: State  # verified, or as far as it got
     reason: str | None = None  # why there is no verified patch
+    advice: str | None = None  # what to change in its place
     pairs: Pairs | None = None
     rejections: tuple[Rejection, ...] = ()
 
@@ -78,7 +79,9 @@ def repair(
             reason = procedure.run(training)
         except Stopped as stop:
             reason = str(stop)
-        return replace(procedure.outcome, reason=reason, rejections=tuple(search.rejections))
+        return replace(
+            procedure.outcome, reason=reason, rejections=tuple(dict.fromkeys(search.rejections))
+        )
 
 
 class _Procedure:
@@ -108,10 +111,10 @@ class _Procedure:
             self._search.dead_end = None
             mended = self._search.mend(training, state)
             if mended is None:
-                assert self._search.dead_end
-                last, reason = self._search.dead_end
-                self.outcome = replace(self.outcome, last=last)
-                return reason
+                end = self._search.dead_end
+                assert end
+                self.outcome = replace(self.outcome, last=end.state, advice=end.advice)
+                return end.reason
             self.outcome = replace(self.outcome, last=mended)
             if not self._pairing:
                 return None

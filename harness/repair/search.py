@@ -47,14 +47,21 @@ class Rejection:
     reason: str
 
 
+@dataclass(frozen=True)
+class DeadEnd:
+    state: State
+    reason: str
+    advice: str | None  # what to change in place of a patch
+
+
 @dataclass
 class Search:
     scratch: Path
     listener: Listener
     runs: int = 0
     rejections: list[Rejection] = field(default_factory=list)
-    # The deepest state at which it found no way on, and why.
-    dead_end: tuple[State, str] | None = None
+    dead_end: DeadEnd | None = None  # the one that it got furthest to
+    _is_over: bool = False
     _effects: set[str] = field(default_factory=set)
     _outputs: set[str] = field(default_factory=set)
     _is_allowed: bool = False
@@ -95,6 +102,8 @@ class Search:
             return self._give_up(state, judging.without_candidates(fault))
         values = load_values(failed.values)
         for candidate in found:
+            if self._is_over:
+                return None
             change = _change(candidate, state)
             reject = self._rejecting(change)
             if try_on_operands(candidate.case, candidate.rewrite, values) is Trial.FAILS:
@@ -137,6 +146,13 @@ class Search:
             change = replace(change, note=f"{change.note} {note}".strip())
         changed = State(files, (*state.changes, replace(change, drift=drift)), after)
         if not after.has_failed:
+            if growth := judging.divergence(after, before):
+                reject(growth)
+                reason = "Without the NaN, training diverges. A patch would only hide that."
+                self.dead_end = DeadEnd(state, reason, judging.LOWER_RATE)
+                # A cruder guard could only seem to work.
+                self._is_over = change.equivalence != "changes_function"
+                return None
             objection = judging.objection(after, before)
             if objection:
                 reject(objection)
@@ -157,8 +173,9 @@ class Search:
         return reject
 
     def _give_up(self, state: State, reason: str) -> State | None:
-        if self.dead_end is None or len(state.changes) > len(self.dead_end[0].changes):
-            self.dead_end = state, reason
+        if self.dead_end is None or len(state.changes) > len(self.dead_end.state.changes):
+            failure = state.attempt.failure
+            self.dead_end = DeadEnd(state, reason, failure.fix if failure else None)
         return None
 
 
@@ -199,7 +216,7 @@ def _has_got_further(before: Attempt, after: Attempt, candidate: Candidate) -> b
     guilty = re.sub(r"\s", "", candidate.case.guilty.source.text_of(candidate.case.guilty.node))
     is_new_text = text not in re.sub(r"\s", "", source.text)
     is_same = (new.op, new.kind) == (old.op, old.kind) and (is_new_text or text in (guilty, ""))
-    is_exact = candidate.rewrite.equivalence == "exact"
+    is_exact = candidate.rewrite.equivalence == "exact" and not candidate.rewrite.is_presumed
     if is_same:  # an exact rewrite may have mended one of two ways to fail
         return is_exact and after.step > before.step
     return after.step >= before.step or is_exact

@@ -36,7 +36,7 @@ def as_text(outcome: Outcome) -> str:
         parts += [diff.rstrip("\n"), *("\n".join(_change(change)) for change in last.changes)]
     if rejections := outcome.rejections:
         lines = (f"{each.rule} at {each.site}: {each.reason}." for each in rejections)
-        parts.append("\n".join(["Tried and dropped:", *map(_indented, dict.fromkeys(lines))]))
+        parts.append("\n".join(["Tried and dropped:", *map(_indented, lines)]))
     if pairs := outcome.pairs:
         verdict, *details = pairs.verdict()
         details.append(f"The runs are stored: python -m harness report --scenario {pairs.scenario}")
@@ -48,7 +48,6 @@ def as_json(outcome: Outcome) -> str:
     pairs, last, is_fixed = outcome.pairs, outcome.last, outcome.is_fixed
     alone = {"runs": 1, "failed": int(outcome.first.has_failed)}
     after = {"runs": 1, "failed": 0} if is_fixed else None
-    failure = last.attempt.failure
     content = {
         "fixed": is_fixed,
         "patch": last.files.diff() if is_fixed else None,
@@ -58,7 +57,7 @@ def as_json(outcome: Outcome) -> str:
         "seed": outcome.seed,
         "scenario": pairs.scenario if pairs else None,
         "reason": outcome.reason,
-        "advice": failure.fix if failure else None,
+        "advice": outcome.advice,
         "cautions": [*_cautions(outcome)] if is_fixed else [],
         "rejected": [*map(asdict, outcome.rejections)],
         "format_version": FORMAT_VERSION,
@@ -147,8 +146,8 @@ def _refused(outcome: Outcome) -> Iterator[str]:
             last.attempt.failure
         )
     yield textwrap.fill(f"No verified patch. {outcome.reason}", 100, break_long_words=False)
-    if (failure := last.attempt.failure) and failure.fix:
-        yield textwrap.fill(f"In its place: {failure.fix}", 100, break_on_hyphens=False)
+    if outcome.advice:
+        yield textwrap.fill(f"In its place: {outcome.advice}", 100, break_on_hyphens=False)
 
 
 def _seed(outcome: Outcome) -> str:

@@ -85,7 +85,7 @@ class _Expression:
 
     def _expanded(self, node: ast.AST, as_written: bool = False) -> Any:
         if node in self._codes and not as_written:
-            return self._filled(self._codes[node], node)
+            return self._filled(self._codes[node])
         if position_of(node) in self._kept and not self._has_affected_part(node):
             return self._bound(*self._kept[position_of(node)])
         if value := flow.definition(self._source, node):
@@ -105,13 +105,13 @@ class _Expression:
                 twin.keywords += ast.parse(f"f({edit.text})", mode="eval").body.keywords  # type: ignore[attr-defined]
         return twin
 
-    def _filled(self, code: Code, at: ast.AST) -> Any:
+    def _filled(self, code: Code) -> Any:
         def fill(node: ast.Name) -> Any:
             part = code.parts.get(node.id)
             if isinstance(part, Code):
-                return self._filled(part, at)
+                return self._filled(part)
             if part is not None:
-                return self._expanded(part.use, as_written=part.use is at)
+                return self._expanded(part.use, as_written=True)
             return self._bound(_MODULES[node.id]) if node.id in _MODULES else node
 
         filler = ast.NodeTransformer()

@@ -84,6 +84,8 @@ def off_the_singular_point(case: Case) -> Iterator[Rewrite]:
     if has_own_rule or guilty.module or case.kind in (*_NOT_SINGULAR, *_NOT_SINGULAR_EITHER):
         return
     operands = [x for x in (*guilty.args, *guilty.keywords.values()) if _is_float(x)]
+    if guilty.op == "call" and not operands:
+        operands = [x for x in guilty.args[:1] if not (x.seen or x.is_number)]
     for floor, margin in zip(case.floors, case.margins, strict=True):
         moves = [(x, code) for x in operands if (code := _moved(x, case, floor, margin))]
         for chosen in [*([move] for move in moves), *[moves] * (len(moves) > 1)]:
@@ -93,7 +95,8 @@ def off_the_singular_point(case: Case) -> Iterator[Rewrite]:
 
 
 def _moved(x: Term, case: Case, floor: str, margin: str) -> Code | None:
-    assert x.seen
+    if not x.seen:  # as that of a distribution's log_prob may be
+        return Code(f"x.masked_fill(x == 0, {floor}).masked_fill(x == 1, 1 - {margin})", x=x)
     low, high = x.seen.low, x.seen.high
     if x.seen.type.startswith("complex"):
         return Code(f"torch.where(x.abs() < {floor}, {floor}, x)", x=x)

@@ -61,14 +61,19 @@ def before_the_op(case: Case) -> Iterator[Rewrite]:
 def _beside(
     term: Term, identity: Identity, form: Form, taken: list[ast.AST]
 ) -> dict[ast.AST, Form]:
-    """The same pattern elsewhere in the statement, as log(1 - p) stands beside log(p)."""
+    """The same pattern on the same values nearby, as log(1 - p) stands beside log(p)."""
     source, forms = term.source, dict[ast.AST, Form]()
-    for node in ast.walk(source.statement_of(term.node)):
-        if isinstance(node, ast.Call | ast.BinOp) and not any(
-            other in source.enclosing(node) or node in source.enclosing(other) for other in taken
-        ):
-            other = identity(Term(source, node))
-            if other and (other.rule, other.equivalence) == (form.rule, form.equivalence):
-                forms[node] = other
-                taken.append(node)
+    parts = [part for _, part in form.code.terms() if not part.is_number]
+    for node in ast.walk(source.scope_of(term.node)):
+        if not isinstance(node, ast.Call | ast.BinOp):
+            continue
+        other = identity(Term(source, node))
+        if not other or (other.rule, other.equivalence) != (form.rule, form.equivalence):
+            continue
+        is_apart = not any(
+            Term(source, a).holds(b) for t in taken for a, b in [(t, node), (node, t)]
+        )
+        if is_apart and any(a.is_same(b) for a in parts for _, b in other.code.terms()):
+            forms[node] = other
+            taken.append(node)
     return forms

@@ -3,7 +3,9 @@
 import ast
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from ...tracing.kinds import LOGS
 from ..syntax.edits import Code, Part, Replace, called
 from ..syntax.terms import Term
 from .case import Case, Rewrite, is_boolean, is_mask
@@ -11,6 +13,11 @@ from .domains import ELEMENTWISE, risky_operands
 
 _RULE = "masked afterwards"
 _MOST_OPS = 8
+
+
+class _Mask(NamedTuple):
+    condition: Part
+    keeps: bool = True  # the elements for which it holds, or else the others
 
 
 def masked_afterwards(case: Case) -> Iterator[Rewrite]:
@@ -47,77 +54,81 @@ def _top_of(term: Term | None) -> float | None:
 
 def _with_safe_inputs(operands: list[tuple[Term, str]]) -> Iterator[Rewrite]:
     first = operands[0][0]
-    for masking, kept in _masks_after(first, first.use):
-        if kept is not None:
-            codes = [Code(f"torch.where(keep, x, {safe})", keep=kept, x=x) for x, safe in operands]
-        else:  # a triangle
-            rest = masking.args[1:]
-            codes = [called(f".{masking.op}", x, *rest, **masking.keywords) for x, _ in operands]
-            if any(safe != "0.0" for _, safe in operands):
-                ones = Code("torch.ones_like(x, dtype=torch.bool)", x=first)
-                keep = called(f".{masking.op}", ones, *rest, **masking.keywords)
-                codes = [Code(f"torch.where(k, x, {safe})", k=keep, x=x) for x, safe in operands]
-        edits = tuple(Replace(x.use, code) for (x, _), code in zip(operands, codes, strict=True))
-        is_factor = masking.op == "mul" and not any(map(is_mask, masking.args))
-        if is_factor and any(first.is_same(factor) for factor in masking.args):
-            note = "Where p is 0, the term and its gradient are 0."
-            yield Rewrite("p log p", "except_at_singularity", edits, note, is_presumed=True)
-        elif is_factor:
-            note = "Where the other factor is 0, so is the product."
-            yield Rewrite("zero factor", "except_at_singularity", edits, note, is_presumed=True)
-        else:
+    for masking, mask in _masks_after(first):
+        edits = tuple(Replace(x.use, _replaced(x, safe, masking, mask)) for x, safe in operands)
+        if masking.op != "mul" or any(map(is_mask, masking.args)):
             yield Rewrite(_RULE, "exact", edits, is_presumed=True)
+        else:
+            is_entropy = any(first.is_same(factor) for factor in masking.args)
+            rule = "p log p" if is_entropy else "zero factor"
+            note = "Where the other factor is 0, so is the product."
+            yield Rewrite(rule, "except_at_singularity", edits, note, is_presumed=True)
 
 
-def _masks_after(operand: Term, mention: ast.AST) -> Iterator[tuple[Term, Part | None]]:
-    """Each op that drops some of the elements that follow from the operand, and which it keeps."""
-    pending = [(operand.consumer_at(mention), mention, 0, 0)]
-    for term, reader, depth, lost_axes in pending:
+def _replaced(x: Term, safe: str, masking: Term, mask: _Mask | None) -> Code:
+    if mask is None:  # a triangle
+        whole = x if safe == "0.0" else Code("torch.ones_like(x, dtype=torch.bool)", x=x)
+        triangle = called(f".{masking.op}", whole, *masking.args[1:], **masking.keywords)
+        if whole is x:
+            return triangle
+        mask = _Mask(triangle)
+    branches = f"x, {safe}" if mask.keeps else f"{safe}, x"
+    return Code(f"torch.where(mask, {branches})", mask=mask.condition, x=x)
+
+
+def _masks_after(operand: Term) -> Iterator[tuple[Term, _Mask | None]]:
+    """Each op that drops some of the elements that follow from the operand."""
+    first = operand.consumer_at(operand.use)
+    # A learned factor of 0 has a gradient, which only the infinity of a log keeps from mattering.
+    is_log = bool(first and (first.op in LOGS or (operand.seen and operand.seen.infinities)))
+    pending = [(first, operand.use, 0, False)]
+    for term, reader, depth, has_lost_axis in pending:
         if term is None or depth > _MOST_OPS:
             continue
-        if term.op in ("tril", "triu") and not lost_axes:
+        if term.op in ("tril", "triu") and not has_lost_axis:
             yield term, None
-        elif kept := _kept_by(term, reader):
-            yield term, Code("keep.unsqueeze(-1)", keep=kept) if lost_axes else kept
-        if _drops_last_axis(term) and not lost_axes:
-            lost_axes = 1
+        elif mask := _mask_of(term, reader, is_log):
+            widened = _Mask(Code("mask.unsqueeze(-1)", mask=mask.condition), mask.keeps)
+            yield term, widened if has_lost_axis else mask
+        if _drops_last_axis(term) and not has_lost_axis:
+            has_lost_axis = True
         elif not _is_elementwise(term):
             continue
-        pending += [(*each, depth + 1, lost_axes) for each in term.consumers()]
+        pending += [(*each, depth + 1, has_lost_axis) for each in term.consumers()]
 
 
-def _kept_by(term: Term, reader: ast.AST) -> Part | None:
+def _mask_of(term: Term, reader: ast.AST, may_be_learned: bool) -> _Mask | None:
     match term:
         case Term("where", [condition, a, b]) if reader in (a.use, b.use):
-            return condition if reader is a.use else _inverted(condition)
+            return _Mask(condition, keeps=reader is a.use)
         case Term("masked_fill", [x, mask, *_]) if reader is x.use:
-            return _inverted(mask)
-        case Term("masked_select", [x, mask]) if reader is x.use:
-            return mask
-        case Term("index", [x, mask]) if reader is x.use and is_boolean(mask):
-            return mask
-        case Term("index", [x, Term(node=ast.Name() | ast.Subscript()) as mask]) if reader is x.use:
-            return mask
+            return _Mask(mask, keeps=False)
+        case Term("masked_select" | "index", [x, mask]) if reader is x.use:
+            is_unknown = isinstance(mask.node, ast.Name | ast.Subscript | ast.Attribute)
+            return _Mask(mask) if is_boolean(mask) or (is_unknown and not mask.is_number) else None
         case Term("mul", [a, b]):
-            return _nonzero(b if reader is a.use else a)
+            factor = b if reader is a.use else a
+            is_learned = factor.seen and factor.seen.is_learned
+            return _nonzero(factor) if may_be_learned or not is_learned else None
     return None
 
 
-def _nonzero(factor: Term) -> Part | None:
+def _nonzero(factor: Term) -> _Mask | None:
     if is_boolean(factor):
-        return factor
-    if factor.op in ("float", "half", "to", "type_as") and is_boolean(factor.args[0]):
-        return factor.args[0] if factor.use is factor.node else Code("mask != 0", mask=factor)
-    seen = factor.seen
-    may_be_zero = seen and seen.shape is not None and 0 in (seen.low, seen.high)
-    if not (is_mask(factor) or may_be_zero):
-        return None
-    return Code("mask != 0", mask=factor.args[0] if factor.op == "neg" else factor)
+        return _Mask(factor)
+    match factor:
+        case Term("sub", [Term(value=1), mask]) if is_mask(mask) and (inner := _nonzero(mask)):
+            return _Mask(inner.condition, not inner.keeps)
+        case Term("float" | "half" | "to" | "type_as", [mask, *_]) if is_boolean(mask):
+            return _Mask(mask)
+        case Term("neg", [inner_factor]) if factor.use is factor.node:
+            return _Mask(Code("x != 0", x=inner_factor)) if _has_zeros(factor) else None
+    return _Mask(Code("x != 0", x=factor)) if is_mask(factor) or _has_zeros(factor) else None
 
 
-def _inverted(mask: Term) -> Part:
-    is_written_here = mask.op == "logical_not" and mask.use is mask.node
-    return mask.args[0] if is_written_here else Code("~mask", mask=mask)
+def _has_zeros(term: Term) -> bool:
+    seen = term.seen
+    return bool(seen and seen.shape is not None and 0 in (seen.low, seen.high))
 
 
 def _is_elementwise(term: Term) -> bool:

@@ -17,7 +17,7 @@ _ARRANGING = {"view", "reshape", "transpose", "permute", "unsqueeze", "squeeze",
 # They take float32 beside half precision, and give float32.
 _WIDENING = {*ELEMENTWISE, *_REDUCTIONS, *_ARRANGING, "softmax", "log_softmax", "tril", "triu"}
 _ENDING = {"backward", "item", "to", "type_as", "type", "half", "bfloat16", "float", "detach"}
-_ENDING |= {"cross_entropy", "nll_loss", "compare", "argmax", "size", "shape"}
+_ENDING |= {"cross_entropy", "nll_loss", "compare", "argmax", "size", "shape", "dtype", "device"}
 _ROUNDING = {"clamp", "add", "sub", "mul", "div", "neg", "square", "sigmoid", "tanh", "softmax"}
 _ROUNDING |= {"exp", "sum", "mean", "abs", "sqrt", "clamp_min", "clamp_max"}
 
@@ -56,7 +56,8 @@ def in_float32(case: Case) -> Iterator[Rewrite]:
         consumers = filter(None, (operand.consumer_at(operand.use) for operand in operands))
         exits = dict.fromkeys(node for term in consumers for node in _exits(term, guilty))
         narrowed = [
-            Replace(n, Code("x.to(like.dtype)", x=Term(case.source, n), like=like)) for n in exits
+            Replace(n, Code("x.to(narrow.dtype)", x=Term(case.source, n), narrow=like))
+            for n in exits
         ]
         options = [[*widened, *narrowed], widened]
         if guilty.op in _PRODUCTS:  # which autocast would narrow again

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from ...tracing.kinds import Kind
 from ..syntax import flow
-from ..syntax.edits import Code, Part, called, set_keyword
+from ..syntax.edits import Code, Part, Variable, called, set_keyword
 from ..syntax.terms import Term
 from .case import Case, Form, Rewrite
 
@@ -65,11 +65,11 @@ def empty_loss(case: Case) -> Iterator[Rewrite]:
         rule, count = "mean over an empty mask", Code("max(x.numel(), 1)", x=labels)
     else:
         counted = Code("x != ignored", x=labels, ignored=settings.get("ignore_index", Code("-100")))
-        rule, count = "all labels ignored", Code("counted.sum().clamp(min=1)", counted=counted)
+        rule, count = "all labels ignored", Variable("counted.sum().clamp(min=1)", counted=counted)
         if weight := settings.get("weight"):
             template = f"weight[x[counted]].sum().clamp(min={case.floors[0]})"
-            count = Code(template, weight=weight, x=labels, counted=counted)
-    code = Code("total / count", total=total, count=count)
+            count = Variable(template, weight=weight, x=labels, counted=counted)
+    code = Code("total / n_targets", total=total, n_targets=count)
     yield Form(rule, code, "except_at_singularity", _EMPTY).at(guilty.node)
 
 

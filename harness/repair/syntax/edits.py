@@ -33,7 +33,7 @@ class Code:
 
 
 class Variable(Code):
-    """Code that is assigned to a variable on a line before, to be used more than once."""
+    """Code that is assigned to a variable on a line before, if there can be such a line."""
 
 
 Part = Term | Code

@@ -7,8 +7,7 @@ from typing import NamedTuple
 from .source import SCOPES, Source
 
 _LOOPS = ast.For, ast.AsyncFor, ast.While
-_COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
-_WITHOUT_GRADIENTS = "no_grad", "inference_mode", "set_grad_enabled"
+COMPREHENSIONS = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
 
 
 class Binding(NamedTuple):
@@ -120,7 +119,7 @@ def _is_named(node: ast.AST, name: str) -> bool:
 def _binds_within(node: ast.AST, name: str) -> bool:
     if isinstance(node, ast.Lambda):
         return any(isinstance(n, ast.arg) and n.arg == name for n in ast.walk(node.args))
-    if isinstance(node, _COMPREHENSIONS):
+    if isinstance(node, COMPREHENSIONS):
         return any(changes(generator.target, name) for generator in node.generators)
     if isinstance(node, ast.With):
         return any(changes(item, name) for item in node.items)
@@ -128,13 +127,13 @@ def _binds_within(node: ast.AST, name: str) -> bool:
 
 
 def _flattened(block: list[ast.stmt]) -> list[ast.stmt]:
-    """A `with` block always runs. What is made without gradients must not be made again with."""
+    """The body of a `with` always runs."""
     flat = []
     for statement in block:
-        head = "".join(map(ast.unparse, getattr(statement, "items", ())))
-        is_open = not any(word in head for word in (*_WITHOUT_GRADIENTS, " as "))
-        is_plain = isinstance(statement, ast.With) and is_open
-        flat += _flattened(statement.body) if is_plain else [statement]  # type: ignore[attr-defined]
+        if isinstance(statement, ast.With) and not any(i.optional_vars for i in statement.items):
+            flat += _flattened(statement.body)
+        else:
+            flat.append(statement)
     return flat
 
 

@@ -8,8 +8,8 @@ from .edits import Replace
 from .operations import operation_of
 from .source import Source
 
-_CONDITIONAL = ast.Lambda, ast.comprehension, ast.IfExp, ast.BoolOp
-_CONDITIONAL_TOO = ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp
+_GRADIENT_MODES = "no_grad", "inference_mode", "set_grad_enabled"
+_CONDITIONAL = ast.Lambda, ast.comprehension, ast.IfExp, ast.BoolOp, *flow.COMPREHENSIONS
 
 
 def is_pure(source: Source, node: ast.AST, besides: Collection[ast.AST] = ()) -> bool:
@@ -36,13 +36,20 @@ def changed_names(
     ]
 
 
+def leaves_gradient_mode(source: Source, node: ast.AST, at: ast.AST) -> bool:
+    """What was computed without gradients must not be computed again with them."""
+    blocks = [each for each in source.enclosing(node) if each not in source.enclosing(at)]
+    heads = (ast.unparse(item) for each in blocks for item in getattr(each, "items", ()))
+    return any(word in head for head in heads for word in _GRADIENT_MODES)
+
+
 def can_precede(source: Source, node: ast.AST) -> bool:
     """Whether a line before its statement runs just when the node does."""
     statement = source.statement_of(node)
     around = [*source.enclosing(node)]
     within = around[1 : around.index(statement)]
     is_simple = not hasattr(statement, "body") and has_own_lines(source, statement)
-    return is_simple and not any(isinstance(n, _CONDITIONAL + _CONDITIONAL_TOO) for n in within)
+    return is_simple and not any(isinstance(n, _CONDITIONAL) for n in within)
 
 
 def has_own_lines(source: Source, statement: ast.stmt) -> bool:

@@ -77,7 +77,7 @@ def operation_of(source: Source, node: ast.AST) -> Operation:
             return Operation("index", (tensor, index))
         case ast.List(items) | ast.Tuple(items):
             return Operation("list", tuple(items))
-        case ast.Attribute(tensor, "T" | "mT" | "shape" | "values" as name):
+        case ast.Attribute(tensor, "T" | "mT" | "shape" | "dtype" | "device" | "values" as name):
             return Operation(name, (tensor,))
         case ast.Call():
             return _of_call(source, node)

@@ -12,7 +12,7 @@ from .imports import MODULES, Imports
 from .source import Source, parse
 from .splicing import Splice, spliced
 
-_LONGEST_REPEATED = 32  # characters. A longer expression gets a variable
+_LONGEST_REPEATED, _LONGEST_MOVED = 20, 32  # characters. A longer expression gets a variable
 _ATOMS = ast.Name, ast.Call, ast.Attribute, ast.Subscript, ast.Constant
 
 
@@ -58,17 +58,30 @@ class _Writer:
         source, mentions = self._source, Counter(term.use for _, term in code.terms())
         for name, term in code.terms():
             use, is_here = term.use, at in source.enclosing(term.use)
-            is_long = len(source.text_of(use)) > _LONGEST_REPEATED and mentions[use] > 1
-            if use in self._names or (source.range_of(use) > source.range_of(at) and not is_here):
+            if use in self._names or self._is_later(use, at):
                 continue
-            changed = [] if is_here else moving.changed_names(source, use, at, self._unused)
             is_repeated = mentions[use] > 1 or not is_here
-            if changed or (is_repeated and not moving.is_pure(source, use)):
-                if source.scope_of(use) is not source.scope_of(at) or self._is_mutated(use, at):
+            changed = [] if is_here else moving.changed_names(source, use, at, self._unused)
+            is_needed = changed or (is_repeated and not moving.is_pure(source, use))
+            if moving.leaves_gradient_mode(source, use, at) and not term.is_number:
+                if not term.seen or term.seen.is_learned:
                     raise Unwritable
-            elif not (is_long and moving.can_precede(source, use)):
-                continue
-            self._assign(use, name, self._text(use, as_written=use is at), before=use)
+                is_needed = is_needed or not isinstance(use, ast.Name)
+            longest = _LONGEST_REPEATED if mentions[use] > 1 else _LONGEST_MOVED
+            is_long = is_repeated and len(source.text_of(use)) > longest
+            is_clearer = is_long and not isinstance(use, ast.Name | ast.Attribute)
+            is_local = source.scope_of(use) is source.scope_of(at)
+            is_index = isinstance(use, ast.Tuple | ast.Slice)
+            is_possible = is_local and not is_index and moving.can_precede(source, use)
+            if is_needed and (not is_possible or self._is_mutated(use, at)):
+                raise Unwritable
+            if is_needed or (is_clearer and is_possible):
+                self._assign(use, name, self._text(use, as_written=True), before=use)
+
+    def _is_later(self, node: ast.AST, at: ast.AST) -> bool:
+        source = self._source
+        is_local = source.scope_of(node) is source.scope_of(at)
+        return is_local and source.range_of(node)[0] >= source.range_of(at)[1]
 
     def _is_mutated(self, use: ast.AST, at: ast.AST) -> bool:
         """A second name for a tensor would not keep its old values."""
@@ -139,15 +152,14 @@ class _Writer:
             if not isinstance(node, ast.Name):
                 continue
             part = code.parts.get(node.id)
-            if isinstance(part, Variable):
+            if isinstance(part, Variable) and moving.can_precede(source, at):
                 if part not in self._names:
                     self._assign(part, node.id, self._filled(part, at), before=at)
                 text = self._names[part]
             elif isinstance(part, Code):
                 text = self._filled(part, at)
             elif part is not None:
-                is_later = source.range_of(part.use)[0] >= source.range_of(at)[1]
-                text = self._text(part.use, part.use is at, at if is_later else None)
+                text = self._text(part.use, True, at if self._is_later(part.use, at) else None)
             elif node.id in MODULES:
                 text = self._imports.name_for(node.id)
             else:
