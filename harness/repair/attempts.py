@@ -14,6 +14,7 @@ from ..core.diagnosis import Diagnosis
 from ..core.errors import describe
 from ..core.examination import FAULT, VALUES, VITALS, Fault, Vitals
 from ..core.files import make_importable
+from ..core.inputs import changed_at
 from ..core.journal import Row, read_rows
 from ..core.patch import Patch
 from ..core.runs import RunSpec
@@ -55,22 +56,20 @@ class Attempt:
         return self.answer.steps if self.failure is None else self.failure.step or 0
 
     @property
-    def modules(self) -> list[str]:
-        return [access.path for access in self.accesses if access.kind == "read" and access.digest]
+    def modules(self) -> dict[str, str]:
+        """The digest of each of the user's Python files, as it was loaded."""
+        return {a.path: a.digest for a in self.accesses if a.kind == "read" and a.digest}
 
-    @property
-    def outputs(self) -> set[str]:
-        """The files that it made."""
-        return {a.path for a in self.accesses if a.kind == "write" and not a.changed}
-
-    def effects(self, besides: set[str]) -> Iterator[str]:
-        """What another run would do again, `besides` writing over the output of earlier ones."""
+    def effects(self, since: int) -> Iterator[str]:
+        """What another run would do again. Files that are younger than `since` are its output."""
         read = {a.path for a in self.accesses if a.kind == "read" and not a.digest}
         for access in (each for each in self.accesses if each.kind == "write"):
-            name = os.path.relpath(os.path.join(access.path, access.pattern))
-            if access.changed and access.path not in besides:
-                yield f"{'overwrote' if os.path.exists(access.path) else 'deleted'} {name}"
-            elif access.path in read and os.path.exists(access.path):
+            name, exists = os.path.relpath(access.path), os.path.exists(access.path)
+            if access.pattern:  # too many to log one by one
+                yield f"wrote {os.path.join(name, access.pattern)}"
+            elif 0 < access.changed <= since and changed_at(access.path) != access.changed:
+                yield f"{'overwrote' if exists else 'deleted'} {name}"
+            elif access.path in read and exists:
                 yield f"reads {name}, which it writes"
 
     @property

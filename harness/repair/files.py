@@ -2,22 +2,27 @@
 
 import difflib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ..core import diffs
 from ..core.errors import UsageError
 from ..core.files import built_in_folders
-from ..core.inputs import changed_at
+from ..core.inputs import source_digest
 from ..core.wording import listed
 
 
 @dataclass(frozen=True)
 class Files:
-    since: int  # nanoseconds. What the first run loaded is what was there then
     edited: dict[str, bytes] = field(default_factory=dict)  # by real path
     found: dict[str, bytes] = field(default_factory=dict)  # shared by all versions
+    loaded: dict[str, str] = field(default_factory=dict)  # and so are these digests
+
+    def note_loaded(self, digests: Mapping[str, str]) -> None:
+        """A diagnosis is of a file as its run loaded it, which may be hours ago."""
+        for path, digest in digests.items():
+            self.loaded.setdefault(os.path.realpath(path), digest)
 
     def content(self, path: str) -> bytes:
         path = os.path.realpath(path)
@@ -59,9 +64,10 @@ class Files:
 
     def _original(self, path: str) -> bytes:
         if path not in self.found:
-            if changed_at(path) > self.since:
+            content = _read(path)
+            if path in self.loaded and self.loaded[path] != source_digest(content):
                 raise _has_changed(name_of(path))
-            self.found[path] = _read(path)
+            self.found[path] = content
         return self.found[path]
 
     def _diff_of(self, path: str) -> Iterator[str]:

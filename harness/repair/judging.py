@@ -56,8 +56,10 @@ def objection(patched: Attempt, before: Attempt) -> str | None:
         if not is_routine:
             return f"it got the warning {warning.kind} at step {warning.step}"
     last_part = min(answer.steps * 3 // 4, answer.steps - 2)
-    if vitals.last_update is None or vitals.last_update < last_part:
-        return f"its weights were not updated after step {vitals.last_update or 0}"
+    if vitals.last_update is None:
+        return "it stays finite, but no update was seen to change its weights"
+    if vitals.last_update < last_part:
+        return f"its weights were not updated after step {vitals.last_update}"
     idle = [
         since for since in vitals.zero_since.values() if since is not None and since <= last_part
     ]

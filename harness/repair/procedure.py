@@ -1,7 +1,6 @@
 """The whole of `fix`: diagnose, search, and with seeds sweep and search on."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -55,7 +54,7 @@ def repair(
     display: Callable[[], AbstractContextManager[SweepListener]],
 ) -> Outcome:
     """Raises UsageError if the training cannot be run, or fails for another cause than a NaN."""
-    files = Files(time.time_ns())
+    files = Files()
     if isinstance(training, RunSpec) and training.patch:
         for path, content in training.patch.sources().items():
             files = files.with_edit(path, content)

@@ -1,6 +1,6 @@
 """Trying candidates, the most faithful first, until a patched run gets to its end."""
 
-import re
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,7 +13,7 @@ from . import judging
 from .attempts import Attempt, Training, attempt
 from .candidates import Candidate, candidates
 from .files import Files, name_of
-from .syntax.source import Source
+from .progress import has_got_further
 from .trial import Trial, load_values, try_on_operands
 
 MOST_RUNS = 10  # with a patch, outside sweeps
@@ -63,7 +63,7 @@ class Search:
     dead_end: DeadEnd | None = None  # the one that it got furthest to
     _is_over: bool = False
     _effects: set[str] = field(default_factory=set)
-    _outputs: set[str] = field(default_factory=set)
+    _since: int = field(default_factory=time.time_ns)
     _is_allowed: bool = False
 
     def run(self, training: Training, files: Files) -> Attempt:
@@ -71,8 +71,8 @@ class Search:
         files.check_unchanged()
         self.runs += 1
         made = attempt(training, files.diff(), self.scratch)
-        self._effects |= {*made.effects(besides=self._outputs)}
-        self._outputs |= made.outputs
+        self._effects |= {*made.effects(self._since)}
+        files.note_loaded(made.modules)
         if made.resumed:
             raise Stopped(
                 f"The script set out to resume from {made.resumed}, which an earlier run wrote. "
@@ -157,7 +157,7 @@ class Search:
             if objection:
                 reject(objection)
             return None if objection else changed
-        if not _has_got_further(before, after, candidate):
+        if not has_got_further(before, after, candidate):
             reject(f"it fails at step {after.step} all the same")
             return None
         self.listener.note(f"That gets further, to another fault. {summary(after)}")
@@ -201,22 +201,3 @@ def _is_large(drift: Drift, candidate: Candidate) -> bool:
     return min(drift.loss, drift.gradient) > (
         _SLIGHT_IN_HALF if candidate.case.is_half else _SLIGHT
     )
-
-
-def _has_got_further(before: Attempt, after: Attempt, candidate: Candidate) -> bool:
-    """Whether the new fault is another, and neither the old one nor the change's own."""
-    old, new = before.fault, after.fault
-    assert old
-    if new is None or new.path != old.path:
-        return after.step >= before.step
-    source = candidate.case.source
-    patched = Source(source.path, candidate.content)
-    node = patched.operation_at(new.position) if source.path == new.path else None
-    text = re.sub(r"\s", "", patched.text_of(node)) if node else ""
-    guilty = re.sub(r"\s", "", candidate.case.guilty.source.text_of(candidate.case.guilty.node))
-    is_new_text = text not in re.sub(r"\s", "", source.text)
-    is_same = (new.op, new.kind) == (old.op, old.kind) and (is_new_text or text in (guilty, ""))
-    is_exact = candidate.rewrite.equivalence == "exact" and not candidate.rewrite.is_presumed
-    if is_same:  # an exact rewrite may have mended one of two ways to fail
-        return is_exact and after.step > before.step
-    return after.step >= before.step or is_exact

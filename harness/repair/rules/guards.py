@@ -29,7 +29,8 @@ def inside_the_domain(case: Case) -> Iterator[Rewrite]:
         bounds += f", max={high:g} - {margin}" * math.isfinite(high)
         is_near_one = bool(low) or math.isfinite(high)
         inner = x.args[0] if _clamps_to(x, low, high) else x
-        code = Code(f"x{'.float()' * (case.is_half and is_near_one)}.clamp({bounds})", x=inner)
+        widened = ".float()" * (case.is_half and is_near_one)
+        code = Code(f"x{widened}.clamp{'_' * case.guilty.is_in_place}({bounds})", x=inner)
         size = margin if is_near_one else floor
         note = f"The argument is kept {size} inside the domain of {op}, {_NO_GRADIENT}."
         if case.kind is Kind.OUTSIDE_DOMAIN and case.fault.argument is not None:

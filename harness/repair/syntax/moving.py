@@ -1,6 +1,7 @@
 """What follows from using an expression at another place than its own."""
 
 import ast
+import re
 from collections.abc import Collection, Sequence
 
 from . import flow
@@ -57,6 +58,20 @@ def has_own_lines(source: Source, statement: ast.stmt) -> bool:
     before = source.text[:start].rpartition("\n")[2]
     after = source.text[end:].partition("\n")[0].strip()
     return not before.strip() and after[:1] in ("", "#")
+
+
+def loses_a_write(source: Source, replacement: Replace) -> bool:
+    """Whether an in-place op on a variable would go, or would change a copy instead."""
+    node, kept = replacement.node, {term.use for _, term in replacement.code.terms()}
+    stays_itself = re.fullmatch(r"x\.\w+_\(.*\)", replacement.code.template)
+    for method in (source.parents[node], *ast.walk(node)):
+        if isinstance(method, ast.Attribute) and flow.is_in_place(method.attr):
+            is_kept = not kept.isdisjoint(source.enclosing(method))
+            is_temporary = isinstance(method.value, ast.BinOp | ast.Call)
+            is_dropped = isinstance(source.parents[source.parents[method]], ast.Expr)
+            if not (is_kept or stays_itself or (is_temporary and not is_dropped)):
+                return True
+    return False
 
 
 def left_unused(source: Source, replacements: Sequence[Replace]) -> list[ast.stmt]:

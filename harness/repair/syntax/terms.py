@@ -91,6 +91,10 @@ class Term:
         return self.op in _ARITHMETIC and all(arg.is_number for arg in self.args)
 
     @property
+    def is_in_place(self) -> bool:
+        return flow.is_in_place(getattr(getattr(self.node, "func", None), "attr", ""))
+
+    @property
     def is_minus_infinity(self) -> bool:
         return self.value == -math.inf
 

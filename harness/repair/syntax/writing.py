@@ -39,8 +39,10 @@ class _Writer:
 
     def text(self) -> str:
         source = self._source
-        for each in [*self._codes.items()]:
-            self._set_aside(*each)
+        for at, code in self._codes.items():
+            if moving.loses_a_write(source, Replace(at, code)):
+                raise Unwritable
+            self._set_aside(at, code)
         splices = [*self._splices_in(source.tree)]
         for edit in self._edits:
             splices += self._around_statement(edit)
@@ -64,9 +66,10 @@ class _Writer:
             changed = [] if is_here else moving.changed_names(source, use, at, self._unused)
             is_needed = changed or (is_repeated and not moving.is_pure(source, use))
             if moving.leaves_gradient_mode(source, use, at) and not term.is_number:
-                if not term.seen or term.seen.is_learned:
+                is_variable = isinstance(use, ast.Name | ast.Attribute)
+                if is_variable and (not term.seen or term.seen.is_learned):
                     raise Unwritable
-                is_needed = is_needed or not isinstance(use, ast.Name)
+                is_needed = is_needed or not is_variable
             longest = _LONGEST_REPEATED if mentions[use] > 1 else _LONGEST_MOVED
             is_long = is_repeated and len(source.text_of(use)) > longest
             is_clearer = is_long and not isinstance(use, ast.Name | ast.Attribute)
