@@ -68,4 +68,4 @@ def test_a_series_mixes_no_code_data_or_other_settings(descent, cli, monkeypatch
 
 def test_values_sort_as_people_read_them():
     ordered = ["-1", "1e-05", "9", "10", "null", "[0.9, 1e-05]", "[0.9, 0.5]", "fp16", "fp32"]
-    assert sorted(ordered[::-1], key=numerically) == ordered
+    assert sorted(set(ordered), key=numerically) == ordered
