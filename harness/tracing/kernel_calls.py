@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..instrument import internals
 from ..instrument.norms import can_be_bad, is_plain
 from .ops import Op, Operands, floats_in, is_readable, op_of
 
@@ -25,27 +24,32 @@ class KernelCall:
     is_cut: bool = False  # to some elements, which its tensors list
 
     def tensors(self) -> list[Tensor]:
-        leaves = internals.tree_leaves((self.args, self.kwargs))
-        return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        values = [*self.args.values(), *self.kwargs.values()]
+        items = (v if isinstance(v, list | tuple) else [v] for v in values)
+        return [item for listed in items for item in listed if isinstance(item, Tensor)]
 
     def mapped(self, change: Any) -> "KernelCall":
-        def on_tensor(leaf: Any) -> Any:
-            return change(leaf) if isinstance(leaf, Tensor) else leaf
-
-        args, kwargs = internals.tree_map(on_tensor, (self.args, self.kwargs))
-        return replace(self, args=args, kwargs=kwargs)
+        return self._with_items(lambda item: change(item) if isinstance(item, Tensor) else item)
 
     def with_floats(
         self, change: Callable[[Tensor], Tensor], number: float | None = None
     ) -> "KernelCall":
         """With each floating-point tensor changed, and with `number` for each plain float."""
 
-        def on_leaf(leaf: Any) -> Any:
-            if isinstance(leaf, Tensor):
-                return change(leaf) if is_readable(leaf) and can_be_bad(leaf) else leaf.clone()
-            return number if isinstance(leaf, float) and number is not None else leaf
+        def on_item(item: Any) -> Any:
+            if isinstance(item, Tensor):
+                return change(item) if is_readable(item) and can_be_bad(item) else item.clone()
+            return number if isinstance(item, float) and number is not None else item
 
-        args, kwargs = internals.tree_map(on_leaf, (self.args, self.kwargs))
+        return self._with_items(on_item)
+
+    def _with_items(self, change: Callable[[Any], Any]) -> "KernelCall":
+        """A kernel's arguments nest one list deep, and pytree would take a tenth of a replay."""
+
+        def changed(value: Any) -> Any:
+            return [*map(change, value)] if isinstance(value, list | tuple) else change(value)
+
+        args, kwargs = ({k: changed(v) for k, v in d.items()} for d in (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 
     def run(self) -> Tensor:
@@ -99,7 +103,7 @@ def call_behind(
     written = [n for n in op.written if any(t is result for t in floats_in(named.get(n)))]
     output = written[0] if written else (0 if op.is_listwise else member or None)
     call = KernelCall(call.name, own(call.args), own(call.kwargs), output)
-    return call.mapped(lambda tensor: before.get(id(tensor), tensor))
+    return call.mapped(lambda tensor: before.get(id(tensor), tensor)) if before else call
 
 
 def operands_of(op: Op, call: KernelCall) -> Operands:

@@ -110,4 +110,8 @@ def is_readable(value: Any) -> bool:
 
 def is_bad(tensor: Tensor) -> bool:
     """Whether any element is NaN or infinite. A finite sum, the usual case, settles it at once."""
-    return not cmath.isfinite(tensor.sum().item()) and not is_finite(tensor)
+    if cmath.isfinite(tensor.sum().item()):
+        return False
+    if tensor.is_complex():
+        return not is_finite(tensor)
+    return not all(cmath.isfinite(end.item()) for end in tensor.aminmax())

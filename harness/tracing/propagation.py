@@ -12,7 +12,7 @@ from torch import Tensor
 from ..instrument import internals
 from ..instrument.norms import has_nan, non_finite
 from . import elements
-from .births import Birth, Cause, Moment, describe_birth, looks_like_mask
+from .births import RANK, Birth, Cause, Moment, describe_birth, looks_like_mask
 from .elements import FIRST_TAG, MOST_TAGGED, Tags
 from .forward_calls import ForwardCall
 from .kernel_calls import KernelCall, lines_up, operands_of
@@ -212,11 +212,18 @@ class Accounting:
         anywhere = [_highest([each.max() for each in tags.values()]) for tags in given]
         guessed = [_highest([elements.by_row(t, shape) for t in tags.values()]) for tags in given]
         found = [row.where(row > 0, tag) for row, tag in zip(guessed, anywhere, strict=True)]
-        if len(groups) == 1 or not can_run:
+        # What a computed infinity has turned into goes wherever that does, and never outranks it.
+        causes = [own[0].trail.birth.cause for own in groups]
+        are_faults = {RANK[cause] for cause in causes if cause is not Cause.CONVERTED} == {0}
+        rivals = [
+            i for i, cause in enumerate(causes) if not are_faults or cause is not Cause.CONVERTED
+        ]
+        if len(rivals) == 1 or not can_run:
             return found
-        alone = [elements.reached_alone(self.call, tags) for tags in given]
-        together = ~reduce(torch.logical_or, alone)  # as when two masks hide a row between them
-        return [tags * (own | together) for tags, own in zip(found, alone, strict=True)]
+        alone = {i: elements.reached_alone(self.call, given[i]) for i in rivals}
+        by_any = reduce(torch.logical_or, alone.values())
+        # Some are reached only together, as when two masks hide a row between them.
+        return [tags * (alone.get(i, by_any) | ~by_any) for i, tags in enumerate(found)]
 
 
 def trail_from_outside(

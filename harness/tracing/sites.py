@@ -4,6 +4,7 @@ import linecache
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -26,9 +27,7 @@ class Place:
     @property
     def file(self) -> str:
         """The path below its import root, which is the same on every machine."""
-        depth = self.python_module.removeprefix("harness.").count(".") + 1
-        depth += self.path.endswith("__init__.py")
-        return "/".join(Path(self.path).parts[-depth:])
+        return _below_import_root(self.path, self.python_module)
 
     def source(self) -> tuple[str, ...]:
         linecache.checkcache(self.path)
@@ -127,3 +126,9 @@ def place_of(frame: FrameType | RecordedFrame) -> Place:
     module = getattr(variables.get("__spec__"), "name", None) or variables.get("__name__")
     span = span_of(frame.f_code, frame.f_lasti)
     return Place(frame.f_code.co_filename, frame.f_lineno, str(module), span)
+
+
+@lru_cache(maxsize=1024)
+def _below_import_root(path: str, module: str) -> str:
+    depth = module.removeprefix("harness.").count(".") + 1 + path.endswith("__init__.py")
+    return "/".join(Path(path).parts[-depth:])

@@ -26,9 +26,11 @@ class Values:
     def of(tensor: Tensor) -> "Values":
         bounds, bad = [], tensor.numel()
         for piece in pieces(tensor):
-            if len(finite := piece[piece.isfinite()]):
-                bounds += [end.item() for end in as_real(finite).aminmax()]
-                bad -= len(finite)
+            ends = _ends(piece)
+            if not all(map(math.isfinite, ends)):
+                ends = _ends(piece := piece[piece.isfinite()])
+            bounds += ends
+            bad -= len(piece)
         low, high = min(bounds, default=math.nan), max(bounds, default=math.nan)
         return Values(tensor.dtype, tuple(tensor.shape), low, high, bad)
 
@@ -38,11 +40,16 @@ class Values:
 
     def __str__(self) -> str:
         text = f"{dtype_name(self.dtype)} {list(self.shape)}"
+        form = ".4g" if self.dtype.is_floating_point or self.dtype.is_complex else ".0f"
         if self.low == self.high and not self.bad:
-            return f"{text}, all {self.low:.4g}"
+            return f"{text}, all {self.low:{form}}"
         if self.low <= self.high:
-            text += f" from {self.low:.4g} to {self.high:.4g}"
+            text += f" from {self.low:{form}} to {self.high:{form}}"
         return text + (f", {self.bad} non-finite" if self.bad else "")
+
+
+def _ends(values: Tensor) -> list[float]:
+    return [end.item() for end in as_real(values).aminmax()] if len(values) else []
 
 
 def as_real(tensor: Tensor) -> Tensor:
