@@ -75,7 +75,7 @@ def choose(
     labels = options if isinstance(options, Mapping) else {option: option for option in options}
     chosen = asked or default or next(iter(labels))
     links = [(place_of(option).url, text, option == chosen) for option, text in labels.items()]
-    st.html(controls().choice(label, links), width=width)
+    st.html(controls().choice(label, links, st.query_params.to_dict()), width=width)
     if chosen not in labels:
         raise NotFound(f"{owner} has no {label.lower()} {chosen!r}. Choose from the list above.")
     return chosen
@@ -109,7 +109,13 @@ def within(group: Group, place: Place) -> Place:
     return replace(kept, scenario=group.scenario, settings=group.settings)
 
 
-def line_at_fault(group: Group, rows: Sequence[Summary]) -> Place | None:
-    """A run with the commonest origin of the first variant that failed."""
+def leads(group: Group, rows: Sequence[Summary]) -> dict[str, Place]:
+    """By the text of their links, the runs that show what went wrong in `rows`."""
     example = next((row.origins[0].example for row in rows if row.origins), None)
-    return next((Place.of_run(run) for run in group.runs if run.id == example), None)
+    runs = [run for row in rows for run in group.variants[row.variant]]
+    found = {
+        "Show the line at fault": [run for run in runs if run.id == example],
+        "Show a warning": [run for run in runs if run.warnings and not run.failed],
+        "Show an error": [run for run in runs if run.outcome == "error"],
+    }
+    return {text: Place.of_run(some[0]) for text, some in found.items() if some}

@@ -1,6 +1,7 @@
 """The frame around the pages: navigation, the state of the store, and live updates."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import streamlit as st
 
@@ -28,16 +29,12 @@ def main() -> None:
     contents, is_cut_short = store.contents, False
 
     st.html(controls().head())
-    links = [
-        (Place(name, place.scenario, place.settings).url, name.capitalize(), name == place.page)
-        for name in _PAGES
-    ]
-    st.html(controls().menu(links, store.location), unsafe_allow_javascript=True)
+    st.html(controls().menu(_menu(contents, place), store.location), unsafe_allow_javascript=True)
     with st.container():
         try:
             _show(contents, place)
         except NotFound as error:
-            _say_trouble(error, "This link leads to something that is not there.")
+            _say_trouble(error, "Not found.")
         except UsageError as error:
             _say_trouble(error, "This cannot be shown.")
             is_cut_short = isinstance(error, StoreError) and not contents.trouble
@@ -62,6 +59,16 @@ def _poll(is_outdated: Callable[[], bool]) -> None:
     """It also runs at the end of each drawing, where a rerun could follow a rerun without rest."""
     if not st.session_state.pop("is_drawing", False) and is_outdated():
         st.rerun()
+
+
+def _menu(contents: Contents, place: Place) -> list[tuple[str, str, bool]]:
+    """Its links keep the scenario and the settings, if the store has them."""
+    own = [group for group in contents.groups if group.scenario == place.scenario]
+    settings = place.settings if any(group.settings == place.settings for group in own) else None
+    kept = Place(scenario=place.scenario, settings=settings) if own else Place()
+    return [
+        (replace(kept, page=name).url, name.capitalize(), name == place.page) for name in _PAGES
+    ]
 
 
 def _show(contents: Contents, place: Place) -> None:

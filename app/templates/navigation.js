@@ -18,4 +18,13 @@ if (!window.followsLinks) {
   addEventListener("change", (event) => {
     if (event.target.matches(".nh select")) go(event.target.value);
   });
+
+  // Until it is drawn again, a list holds the links of the view before, and would lead back there.
+  addEventListener("popstate", () => {
+    const plain = (query) => new URLSearchParams(query).toString();
+    for (const list of document.querySelectorAll(".nh select")) {
+      list.disabled = plain(list.dataset.drawnFor) !== plain(location.search);
+      if (!list.disabled) for (const option of list.options) option.selected = option.defaultSelected;
+    }
+  });
 }

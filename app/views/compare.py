@@ -10,7 +10,7 @@ from harness.reports.by_value import ByValue
 from harness.reports.comparison import compare
 from harness.reports.dose_response import dose_response_chart
 from harness.reports.groups import Group
-from harness.reports.html import parts
+from harness.reports.html import left_out_of_series, parts
 from harness.reports.summary import summarise
 from harness.reports.tables import as_csv, footnotes, runs_as_csv
 from harness.reports.variants import edit_between, variant_code
@@ -19,7 +19,7 @@ from harness.store.model import Run
 
 from .. import charts, widgets
 from ..live import Contents
-from ..navigation import Place, choose, choose_group, line_at_fault
+from ..navigation import Place, choose, choose_group, leads
 
 _NONE = "none"
 
@@ -35,6 +35,8 @@ def show(contents: Contents, place: Place) -> None:
     edited = version_before(group, contents.groups)
     if edited:
         _show_before(contents, group, variants, place, edited.settings)
+    own = [other for other in contents.groups if other.scenario == group.scenario]
+    widgets.notice(left_out_of_series(contents.reader, own))
     for series in contents.series(group.scenario):
         if group in series.groups.values():
             note = "Only runs with the same code, data and other settings as those chosen above."
@@ -84,9 +86,8 @@ def _show_verdict(group: Group, variants: Sequence[str], runs: Sequence[Run]) ->
         st.html(parts().statement(f"Only {variants[0]} has runs with these settings so far.", said))
     st.html(parts().summary_table(group, rows))
     with st.container(horizontal=True, vertical_alignment="center"):
-        if fault := line_at_fault(group, rows):
-            link = widgets.controls().link_bar("Show the line at fault", fault, is_primary=True)
-            st.html(link, width="content")
+        if places := leads(group, rows):
+            st.html(widgets.controls().link_bar(places), width="content")
         widgets.download("summary", as_csv(rows), "Summary as CSV")
         widgets.download("runs", runs_as_csv(runs), "Runs as CSV")
 

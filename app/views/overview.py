@@ -16,7 +16,7 @@ from harness.reports.versions import before_and_after, version_before
 
 from .. import widgets
 from ..live import Contents
-from ..navigation import Place, line_at_fault
+from ..navigation import Place, leads
 
 _MOST_UNFOLDED = 6  # settings of earlier sweeps
 
@@ -27,7 +27,7 @@ class _Entry:
     rows: list[Summary]
     verdicts: list[str]
     compare: Place
-    fault: Place | None
+    leads: dict[str, Place]
 
 
 def show(contents: Contents, _: Place) -> None:
@@ -67,9 +67,9 @@ def _entry(group: Group, groups: Sequence[Group]) -> _Entry:
     if before := version_before(group, groups):
         found += before_and_after(before, group).comparisons
     verdicts = [comparison.verdict for comparison in found]
-    return _Entry(group, rows, verdicts, Place.of_group(group), line_at_fault(group, rows))
+    return _Entry(group, rows, verdicts, Place.of_group(group), leads(group, rows))
 
 
 def _tally(entries: Sequence[_Entry]) -> str:
-    failing = sum(entry.fault is not None for entry in entries)
+    failing = sum(any(row.failed for row in entry.rows) for entry in entries)
     return f"{counted(len(entries), 'setting')}, {failing or 'none'} with failures"

@@ -105,7 +105,7 @@ def _show_twin(contents: Contents, group: Group, run: Run) -> None:
     widgets.section("Beside its twin on the same seed" if twin else "Curves")
     if twin:
         lead = f"{twin.variant}: {_fate(twin)}. {_trial(run, twin)}"
-        st.html(widgets.controls().link_bar("Open the twin", Place.of_run(twin), lead))
+        st.html(widgets.controls().link_bar({"Open the twin": Place.of_run(twin)}, lead))
     runs = [run, twin] if twin else [run]
     for column, metric in zip(st.columns(2, gap="large"), ["grad_norm", "loss"], strict=True):
         with column:

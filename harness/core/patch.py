@@ -9,9 +9,15 @@ from typing import Literal
 from . import diffs
 from .errors import UsageError
 from .files import built_in_folders, is_engine, is_installed
+from .wording import counted
 
 # From the best to the worst.
 Equivalence = Literal["exact", "except_at_singularity", "changes_function"]
+_EQUIVALENCES = {
+    "exact": "exact",
+    "except_at_singularity": "equal except at the singular point",
+    "changes_function": "changes the function",
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,15 @@ class Drift:
     step: int
     loss: float
     gradient: float  # the norm of the difference, over the norm
+
+    def __str__(self) -> str:
+        if self.loss == self.gradient == 0:
+            steps = counted(self.step + 1, "healthy step")
+            return f"Over the first {steps}, it moves the loss and the gradient by 0."
+        return (
+            f"At step {self.step}, which was healthy, it moves the loss by {self.loss:.1e} and "
+            f"the gradient by {self.gradient:.1e}, relatively."
+        )
 
 
 @dataclass(frozen=True)
@@ -34,6 +49,15 @@ class Change:
     fault: str = ""  # the headline of the diagnosis that it answers
     note: str = ""  # where it departs from the original
     drift: Drift | None = None  # None if no healthy step could be compared
+
+    @property
+    def title(self) -> str:
+        return f"{self.file}:{self.line}: {self.rule} ({_EQUIVALENCES[self.equivalence]})"
+
+    @property
+    def evidence(self) -> list[str]:
+        unmeasured = "No step was healthy without it, so its effect on one was not measured."
+        return [*filter(None, [self.note]), str(self.drift or unmeasured)]
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,6 @@ from .judging import final_loss
 from .procedure import Outcome
 from .search import summary
 
-_EQUIVALENCES = {
-    "exact": "exact",
-    "except_at_singularity": "equal except at the singular point",
-    "changes_function": "changes the function",
-}
 _LEAP = 1e3  # times the usual loss
 _LARGE_DRIFT = 0.1
 
@@ -83,19 +78,8 @@ def _nothing_fails(outcome: Outcome) -> Iterator[str]:
 
 
 def _change(change: Change) -> Iterator[str]:
-    yield f"{change.file}:{change.line}: {change.rule} ({_EQUIVALENCES[change.equivalence]})"
-    if change.note:
-        yield _indented(change.note)
-    if (drift := change.drift) is None:
-        yield _indented("No step was healthy without it, so its effect on one was not measured.")
-    elif drift.loss == drift.gradient == 0:
-        steps = counted(drift.step + 1, "healthy step")
-        yield _indented(f"Over the first {steps}, it moves the loss and the gradient by 0.")
-    else:
-        yield _indented(
-            f"At step {drift.step}, which was healthy, it moves the loss by {drift.loss:.1e} and "
-            f"the gradient by {drift.gradient:.1e}, relatively."
-        )
+    yield change.title
+    yield from map(_indented, change.evidence)
 
 
 def _verified(outcome: Outcome) -> Iterator[str]:

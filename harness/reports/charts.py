@@ -119,7 +119,7 @@ def curves_chart(
         color=by_variant(colours, [run.variant for run in runs]),
         tooltip=tooltips("variant:N", "seed:Q", "step:Q", "value:N"),
     )
-    opacity = 0.9 if len(runs) <= 2 else 0.35
+    opacity = max(0.35, 1 - len(runs) / 20)
     lines = base.mark_line(strokeWidth=1, opacity=opacity).encode(detail=alt.Detail("seed:N"))
     dots = base.mark_circle(size=18).transform_filter("datum.mark === 'off scale'")
     crosses = base.mark_point(shape="cross", angle=45, size=90, filled=True, opacity=1)

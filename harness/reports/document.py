@@ -16,7 +16,7 @@ from .comparison import Comparison, comparisons
 from .dose_response import dose_response_chart
 from .failing_step import failing_step_chart
 from .groups import Group
-from .html import FAILING_STEP, missing_artifacts, templates
+from .html import FAILING_STEP, left_out_of_series, missing_artifacts, templates
 from .ordering import Sweeps, by_scenario
 from .series import Series, series_in
 from .summary import Summary, summaries
@@ -56,6 +56,7 @@ class _Scenario:
     sweeps: Sweeps
     description: str
     series: dict[str, str]
+    left_out: str | None
     settings: list[_Settings]
     searched: list[tuple[Group, list[Summary]]]
 
@@ -83,6 +84,7 @@ def _scenario(reader: Reader, sweeps: Sweeps, series: Sequence[Series], pair: Pa
         sweeps,
         spec.config.get("description", "") if spec else "",
         _images(own, _HALF),
+        left_out_of_series(reader, sweeps.groups),
         [_settings(reader, g, sweeps.groups, pair) for g in [*sweeps.latest, *sweeps.earlier]],
         [(group, summaries([group])) for group in sweeps.searched],
     )

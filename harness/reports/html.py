@@ -1,5 +1,6 @@
 """The pieces of HTML that the report and the dashboard share."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from ..core.runs import SAFE
 from ..core.wording import counted, listed
 from ..store.model import Run
 from ..store.reader import Reader
+from .groups import Group
 from .tables import alerts, cells, footnotes
 
 FAILING_STEP = (
@@ -56,4 +58,13 @@ def missing_artifacts(reader: Reader, run: Run) -> str | None:
             f"Some artifacts of this run are missing: {listed(missing)}. What they held is not "
             "shown. Keep mlruns/ beside the database, or repeat the run."
         )
+    return None
+
+
+def left_out_of_series(reader: Reader, groups: Sequence[Group]) -> str | None:
+    """A sentence, if nothing says any more which code some of a scenario's settings ran."""
+    examples = [max(g.runs, key=lambda run: run.precedence) for g in groups if g.differences]
+    lost = [r.settings for r in examples if r.is_counted and not reader.artifact(r, artifacts.SPEC)]
+    if lost:
+        return f"Outcomes by setting leave out [{listed(lost)}], whose artifacts are missing."
     return None

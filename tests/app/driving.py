@@ -55,8 +55,9 @@ def options(page, label):
 
 
 def pick(page, label, start):
-    option = choice(page, label).locator("option", has_text=re.compile(f"^{re.escape(start)}"))
-    choice(page, label).select_option(option.get_attribute("value"))
+    expect(choice(page, label)).to_be_enabled()
+    index = next(n for n, text in enumerate(options(page, label)) if text.startswith(start))
+    choice(page, label).select_option(index=index)
 
 
 def assert_chosen(page, label, start):

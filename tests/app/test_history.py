@@ -19,7 +19,7 @@ from tests.app.driving import (
     see,
     visit,
 )
-from tests.support import ROOT, call_main
+from tests.support import ROOT, call_main, stored
 
 pytestmark = pytest.mark.slow
 
@@ -35,14 +35,6 @@ def floored(x):
 def frozen(x):
     return (x + 1e-12).sqrt() * 0
 """
-PATCH = """\
---- a/patched_ops.py
-+++ b/patched_ops.py
-@@ -1,2 +1,2 @@
- def root(x):
--    return x.sqrt()
-+    return x.clamp_min(1e-12).sqrt()
-"""
 
 
 def write_scenario(name, variants, **more):
@@ -52,7 +44,6 @@ def write_scenario(name, variants, **more):
     config["task"] |= {"blank": 0.05, "width": 4}
     config["variants"] = {
         variant: {"task": {"root": {"_target_": f"{name}_ops.{op}", "_partial_": True}}}
-        | more.pop(variant, {})
         for variant, op in variants.items()
     }
     Path(f"scenario/{name}.yaml").write_text(yaml.safe_dump(config | more))
@@ -83,10 +74,10 @@ def work(tmp_path_factory, empty_database):
         )
 
         write_scenario("stall", {"naive": "root", "safe": "frozen"}, min_score=-0.5)
-        write_scenario("patched", {"naive": "root", "safe": "root"}, safe={"patch": "fix.diff"})
-        Path("fix.diff").write_text(PATCH)
         write_scenario("skips", {"naive": "root"}, precision="fp16")
-        harness("scenario=stall,patched,skips", "seed=0,1")
+        harness("scenario=stall,skips", "seed=0,1")
+        failed = next(run for run in stored() if run.scenario == "stall" and run.onset_step)
+        harness("fix", "--run", failed.id, "--seeds", "0,1")
 
         write_scenario("searched", {"naive": "root"})
         harness(
@@ -158,14 +149,16 @@ def test_a_fix_that_does_not_learn_is_called_so_everywhere(page):
 def test_warnings_lead_to_their_line(page):
     visit(page)
     expect(card(page, "skips")).to_contain_text("stayed finite, but dropped updates")
-    visit(page, "page=run&scenario=skips")
+    follow(page, "Show a warning")
     expect(page.locator(".warning .guilty")).to_contain_text("return x.sqrt()")
 
 
-def test_a_patch_is_shown_as_a_diff(page):
-    visit(page, "page=compare&scenario=patched")
+def test_a_patch_is_shown_as_a_diff_with_its_evidence(page):
+    visit(page, "page=compare&scenario=stall_fix")
     expect(page.locator(".removed")).to_contain_text("return x.sqrt()")
-    expect(page.locator(".added")).to_contain_text("return x.clamp_min(1e-12).sqrt()")
+    expect(page.locator(".added").first).to_be_visible()
+    see(page, "It answers: Non-finite at step")
+    see(page, "it moves the loss")
 
 
 def test_variants_of_any_name_are_twins(page):
@@ -177,17 +170,16 @@ def test_variants_of_any_name_are_twins(page):
 
 def test_no_choice_or_download_is_lost_to_the_poll(page):
     visit(page, "page=run")
-    for turn in range(10):  # at every phase of it
-        scenario, entries = ("stall", "patched")[turn % 2], page.evaluate("history.length")
+    for turn in range(10):  # at once, and at every phase of it
+        scenario, entries = ("stall", "stall_fix")[turn % 2], page.evaluate("history.length")
         pick(page, "Scenario", scenario)
-        see(page, f"{scenario}_ops.py:2")
         page.wait_for_timeout(200 * turn)
         pick(page, "Seed", "1:")
         assert_chosen(page, "Seed", "1:")
         expect(page.get_by_role("cell", name="naive-1")).to_be_visible()
         with page.expect_download() as download:
             page.get_by_role("button", name="Download CSV").first.click()
-        assert f"scenario,{scenario}" in Path(download.value.path()).read_text()
+        assert f"scenario,{scenario}\n" in Path(download.value.path()).read_text()
         assert_chosen(page, "Scenario", scenario)
         assert page.evaluate("history.length") == entries + 2
 
@@ -202,11 +194,11 @@ def test_the_probe_follows_an_edit(page, work):
 
 def test_the_html_report_has_it_all(work, monkeypatch, cli, tmp_path):
     monkeypatch.chdir(work)
-    names = (f"--scenario={name}" for name in ("edited", "patched", "skips", "searched"))
+    names = (f"--scenario={name}" for name in ("edited", "stall_fix", "skips", "searched"))
     cli.ok("report", "--html", tmp_path / "report.html", *names)
     text = (tmp_path / "report.html").read_text()
     for phrase in [
-        *("safe before fails less often than safe now", "+    return x.clamp_min(1e-12).sqrt()"),
+        *("safe before fails less often than safe now", "it moves the loss"),
         *("The warnings of naive", 'alt="by task.blank"', 'alt="by optimizer.lr"'),
     ]:
         assert phrase in text

@@ -96,7 +96,9 @@ def test_missing_artifacts_and_edits_are_named(swept, tmp_path, monkeypatch):
     assert "Changed or gone since this run: toy.yaml." in text_of(open_app(page="run"))
     shutil.rmtree("mlruns")
     assert "are missing: diagnosis.json" in text_of(open_app(page="run"))
-    assert "the artifacts of its runs are missing" in text_of(open_app(page="compare"))
+    compared = text_of(open_app(page="compare"))
+    assert "the artifacts of its runs are missing" in compared
+    assert "Outcomes by setting leave out" in compared
 
 
 def test_a_store_of_the_first_release(tmp_path, monkeypatch):
