@@ -1,7 +1,6 @@
 """Making a run on a GPU repeat bit for bit, as far as torch can."""
 
 import os
-import warnings
 from functools import cache, partial
 from typing import Any
 
@@ -18,32 +17,31 @@ def make_deterministic() -> None:
     # Otherwise `torch.empty` is filled with NaN, and code fails that does not fail for its user.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cuda.enable_cudnn_sdp(False)  # as strict mode does; it has no such kernel
-    if torch.backends.cuda.is_built():
-        _libraries.append(strict_within(ATTENTION_BACKWARD, "CUDA"))
+    _libraries.append(strict_within(ATTENTION_BACKWARD))
 
 
 _libraries: list[torch.library.Library] = []
 
 
-def strict_within(ops: list[str], backend: str) -> torch.library.Library:
+def strict_within(ops: list[str]) -> torch.library.Library:
     """Drop `warn_only` while these ops run, for as long as the result lives.
 
     Attention's backward has deterministic kernels, but takes them only in strict mode. That mode
     cannot hold throughout, since common layers, such as adaptive pooling, raise in it.
     """
     library = torch.library.Library("aten", "IMPL")
-    for op in ops:
-        kernel = torch.library.get_kernel(f"aten::{op}", backend)
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is replaced
-            library.impl(op, partial(_strictly, kernel), backend, with_keyset=True)
+    for name in ops:
+        op = getattr(torch.ops.aten, name).default
+        # The last stop before a device's kernel, which is thus still free for others to replace.
+        library.impl(name, partial(_strictly, op), "BackendSelect", with_keyset=True)
     return library
 
 
-def _strictly(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+def _strictly(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     is_on = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(is_on)
     try:
-        return kernel.call_boxed(*args, **kwargs)
+        return op.redispatch(keys.remove(torch.DispatchKey.BackendSelect), *args, **kwargs)
     finally:
         torch.use_deterministic_algorithms(is_on, warn_only=warn_only)

@@ -153,7 +153,7 @@ def test_only_the_backward_of_attention_runs_in_strict_mode():
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         with replaced_kernels(**{f"{CPU_ATTENTION}_backward": backward}):
-            expected, library = gradient(), strict_within([f"{CPU_ATTENTION}_backward"], "CPU")
+            expected, library = gradient(), strict_within([f"{CPU_ATTENTION}_backward"])
             assert torch.equal(gradient(), expected)
             library._destroy()
         assert seen == [True, False]
@@ -241,7 +241,7 @@ def test_a_scripts_gpu_seed_follows_the_runs(device, call, monkeypatch):
         torch.cuda.init()
 
     def gpu_seed(seed):
-        with repeatable(seed, overrides=True):
+        with repeatable(seed, overrides=True, stream=seed):
             getattr(torch.cuda, call)(*[1337] * call.startswith("manual"))
         return torch.cuda.default_generators[0].initial_seed()
 
