@@ -216,12 +216,23 @@ def saved_tensors(node: Node, names: Iterable[str]) -> dict[str, Tensor]:
     found = {}
     for name in names:
         # A tensor that a hook packed, as checkpointing does, may be unpacked only once.
-        if getattr(getattr(node, f"_raw_saved_{name}", None), "unpack_hook", True) is None:
+        if _is_saved_plainly(node, name):
             with suppress(RuntimeError):  # the node has let go of it, and is passing its result on
                 tensor = getattr(node, f"_saved_{name}")
                 if isinstance(tensor, Tensor) and not _is_hollow(tensor := unwrapped(tensor)):
                     found[name] = tensor
     return found
+
+
+def _is_saved_plainly(node: Node, name: str) -> bool:
+    saved: Any = getattr(node, f"_raw_saved_{name}", None)
+    if hasattr(saved, "unpack_hook"):
+        return saved.unpack_hook is None
+    # torch 2.9 does not show hooks, but refuses a second pair. The pair that asks changes nothing.
+    with suppress(AttributeError, RuntimeError):
+        saved.register_hooks(Tensor.detach, lambda tensor: tensor)
+        metadata_of(node)[f"plain {name}"] = True
+    return saved is not None and f"plain {name}" in metadata_of(node)
 
 
 def _is_hollow(tensor: Tensor) -> bool:

@@ -80,12 +80,6 @@ SEED_FROM_SYSTEM = [Patch(torch, "seed"), Patch(torch.random, "seed")]
 SEED_GPU_FROM_SYSTEM = [Patch(torch.cuda, "seed"), Patch(torch.cuda, "seed_all")]
 SAVE_FILE = [Patch(torch.serialization, "_open_zipfile_writer")]
 
-# Ops whose kernels are wrapped in a sweep, to make them deterministic.
-ATTENTION_BACKWARD = [
-    "_scaled_dot_product_efficient_attention_backward",
-    "_scaled_dot_product_flash_attention_backward",
-]
-
 
 def gather_weights() -> list[Patch]:
     """FSDP2's, if that has been imported."""

@@ -6,7 +6,11 @@ from typing import Any
 
 import torch
 
-from ..instrument.patches import ATTENTION_BACKWARD
+_ATTENTION_BACKWARD = [
+    "_scaled_dot_product_efficient_attention_backward",
+    "_scaled_dot_product_flash_attention_backward",
+]
+_libraries: list[torch.library.Library] = []
 
 
 @cache
@@ -17,10 +21,7 @@ def make_deterministic() -> None:
     # Otherwise `torch.empty` is filled with NaN, and code fails that does not fail for its user.
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cuda.enable_cudnn_sdp(False)  # as strict mode does; it has no such kernel
-    _libraries.append(strict_within(ATTENTION_BACKWARD))
-
-
-_libraries: list[torch.library.Library] = []
+    _libraries.append(strict_within(_ATTENTION_BACKWARD))
 
 
 def strict_within(ops: list[str]) -> torch.library.Library:

@@ -63,10 +63,19 @@ def connect(location: Location) -> "MlflowClient":
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
     mlflow = load_mlflow()
-    for name in ("mlflow", "urllib3"):  # their errors reach the user through `explained`
+    for name in ("alembic", "mlflow", "urllib3"):  # their errors reach the user through `explained`
         logging.getLogger(name).setLevel(logging.CRITICAL)
-    client: MlflowClient = mlflow.MlflowClient(location.uri)
+    client: MlflowClient = mlflow.MlflowClient(tracking_uri(location))
     return client
+
+
+def tracking_uri(location: Location) -> str:
+    """Before 2.1, SQLAlchemy takes the escapes in a file's path for part of its name."""
+    from sqlalchemy import make_url
+
+    file = location.file
+    is_misread = file and make_url(location.uri).database != str(file)
+    return f"sqlite:///{file}" if is_misread else location.uri
 
 
 def check_reachable(location: Location) -> None:

@@ -8,7 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from ..core.errors import StoreError
-from .client import load_mlflow
+from .client import load_mlflow, tracking_uri
 from .location import Location
 from .sql import BUSY_SECONDS, SqlSource
 
@@ -56,7 +56,7 @@ def migrate_file(location: Location, file: Path) -> None:
         f"cannot open it. It is kept as it was in {backup.name}.",
         file=sys.stderr,
     )
-    command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", location.uri]
+    command = [sys.executable, "-P", "-m", "mlflow", "db", "upgrade", tracking_uri(location)]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     if done.returncode:
         raise StoreError(

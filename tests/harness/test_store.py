@@ -5,10 +5,12 @@ import socket
 import sqlite3
 import tarfile
 from contextlib import closing
+from importlib.metadata import version
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
+from packaging.version import Version
 
 from harness.core.errors import StoreError
 from harness.core.journal import Journal, Step
@@ -51,6 +53,14 @@ def entry_with(owner, steps, outcome=None):
     return entry
 
 
+def assert_nothing_is_left_to_make(cli, *sweep):
+    done = cli(*sweep)
+    if Version(version("mlflow")) < Version("3.18.2"):  # which made the fixtures
+        done.refused("a newer MLflow")
+    else:
+        assert done.status == 0 and "0 runs to make" in done.err, done.err
+
+
 def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, monkeypatch, cli):
     """Never make this fixture again: it stands for what users have stored."""
     with tarfile.open(FORMAT_1) as archive:
@@ -70,7 +80,7 @@ def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, m
     assert not cli.diagnose("replay", failure.id, "--variant", "safe")["failed"]
     cli.ok("report", "--html", tmp_path / "report.html")
     assert contents(Path()) == before
-    assert "0 runs to make" in cli.ok("scenario=toy", "seed=1..2").err
+    assert_nothing_is_left_to_make(cli, "scenario=toy", "seed=1..2")
 
 
 def test_reading_never_migrates(project, cli):
