@@ -1,0 +1,191 @@
+"""`fix`, from the command line to the patched files."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from harness.cli import fix
+from harness.store.location import Location
+from harness.store.reader import Reader
+from tests.support import ROOT, stored
+
+pytestmark = pytest.mark.usefixtures("forked_scripts")
+
+CASES = ROOT / "tests/harness/cases"
+LOOP = """\
+import os, torch
+from torch import nn
+torch.manual_seed(0)
+x, model = torch.randn(12, 8, 4), nn.Linear(4, 3, bias=False)
+opt = torch.optim.SGD(model.parameters(), lr=1e-3)
+{before}
+for step in range(12):
+    out = model(x[step])
+    {loss}
+    opt.zero_grad()
+    loss.backward()
+    opt.step()
+    {after}
+assert model.weight.isfinite().all()
+"""
+SOFTMAX = {"before": "x[5] *= 300", "loss": "loss = -out.softmax(1).log().mean()"}
+
+
+def write(before="", loss="", after=""):
+    Path("train.py").write_text(LOOP.format(before=before, loss=loss, after=after))
+    return Path("train.py").read_bytes()
+
+
+def fixed(cli, *words, status=0):
+    done = cli("fix", "--json", "fix.json", *words)
+    assert done.status == status, done.out + done.err
+    return json.loads(Path("fix.json").read_text()), done
+
+
+def test_it_prints_a_verified_patch_and_writes_only_what_it_is_asked_to(folder, cli):
+    source = write(**SOFTMAX)
+    result, done = fixed(cli, "--output", "fix.diff", "train.py")
+    (change,) = result["changes"]
+    assert [*change.values()][:4] == ["train.py", 9, "log of softmax", "exact"]
+    assert 0 < max(change["drift"]["loss"], change["drift"]["gradient"]) < 1e-5
+    assert (result["before"], result["after"]) == (
+        {"runs": 1, "failed": 1},
+        {"runs": 1, "failed": 0},
+    )
+    assert "+    loss = -F.log_softmax(out, dim=1).mean()" in done.out
+    assert "the script's own seed alone" in done.out and "10 times at most" in done.err
+    assert Path("fix.diff").read_text() == result["patch"]
+    assert Path("train.py").read_bytes() == source
+
+
+def test_it_goes_on_to_the_next_fault_and_tries_operands_before_runs(folder, cli):
+    write("x[5, 0] = 0", "loss = (out / out.square().sum(1, keepdim=True).sqrt()).mean()")
+    result, _ = fixed(cli, "--apply", "train.py")
+    assert [change["rule"] for change in result["changes"]] == ["0/0", "root of a sum of squares"]
+    assert "vector_norm" in Path("train.py").read_text()
+
+    result, done = fixed(cli, CASES / "reported/normalize_zero_fp16.py")
+    assert "operands of the failing step" in result["rejected"][0]["reason"]
+    assert "Run 2" in done.err and "Run 3" not in done.err
+
+
+@pytest.mark.parametrize(
+    ("parts", "reason"),
+    [
+        ({"before": "x[5, 0] = torch.nan", "loss": "loss = out.mean()"}, "The data are bad"),
+        ({"before": "x *= 1e3", "loss": "loss = out.square().mean()"}, "diverged"),
+        (SOFTMAX | {"before": "opt.param_groups[0]['lr'] = 1e4"}, "training diverges"),
+        (SOFTMAX | {"after": "opt.param_groups[0]['lr'] *= step < 5"}, "not updated after step 5"),
+        (SOFTMAX | {"after": "assert step < 8"}, "it crashed: AssertionError"),
+    ],
+)
+def test_it_refuses_what_it_cannot_show_to_work(folder, cli, parts, reason):
+    source = write(**parts)
+    result, done = fixed(cli, "--apply", "--output", "fix.diff", "train.py", status=1)
+    assert (result["fixed"], result["patch"], result["changes"]) == (False, None, [])
+    assert reason in " ".join(done.out.split()) and "In its place: " in done.out
+    assert Path("train.py").read_bytes() == source and not Path("fix.diff").exists()
+
+
+def test_it_asks_before_running_again_what_overwrote_a_file(folder, cli):
+    write(**SOFTMAX, after="open('log.txt', 'a').write('.')")
+    Path("log.txt").write_text("mine")
+    result, _ = fixed(cli, "train.py", status=1)
+    assert "overwrote log.txt" in result["reason"] and "--yes" in result["reason"]
+    assert Path("log.txt").read_text() == "mine....."
+
+
+def test_a_file_that_changed_meanwhile_is_left_alone(folder, cli, monkeypatch):
+    source = write(**SOFTMAX)
+    monkeypatch.setattr(fix, "print", lambda *_, **__: write("# edited", "pass"), raising=False)
+    cli("fix", "--apply", "train.py").refused("train.py changed while `fix` ran")
+    assert Path("train.py").read_bytes() not in (source, b"")
+    assert "# edited" in Path("train.py").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        ([], "give either a command"),
+        (["--run", "abc", "toy.py"], "give either a command"),
+        (["absent.py"], "absent.py"),
+        (["--output", "toy.py", "toy.py"], "will not overwrite"),
+        (["--output", "a", "--json", "a", "toy.py"], "both name a"),
+        (["--seeds", "9..1", "toy.py"], "empty range"),
+    ],
+)
+def test_bad_input_is_refused_before_any_run(folder, cli, words, phrase):
+    cli("fix", *words).refused(phrase)
+
+
+@pytest.mark.slow
+def test_nothing_fails_and_a_run_that_resumes_proves_nothing(folder, cli):
+    write(loss="loss = out.mean()")
+    result, done = fixed(cli, "train.py")
+    assert not result["fixed"] and "nothing to patch" in done.out
+
+    resume = "x[5] *= 300; os.path.exists('last.pt') and torch.load('last.pt')"
+    write(resume, SOFTMAX["loss"], "torch.save(x, 'last.pt')")
+    assert "resume from last.pt" in fixed(cli, "train.py", status=1)[0]["reason"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "rule"),
+    [
+        ("reported/adam_fp16_eps", "epsilon that float16 can hold"),
+        ("reported/batchnorm_running_var", "batch norm in float32"),
+        ("reported/custom_function_spike", "sigmoid written with exp"),
+        ("reported/mha_left_padding", "softmax of a wholly masked row"),
+        ("reported/vae_logvar_overflow", "bound on an exponent"),
+        ("own/autocast_overflow", "compute in float32"),
+        ("own/dataset_in_workers", "0/0"),
+    ],
+)
+def test_a_reported_case_is_patched(folder, cli, case, rule):
+    assert [c["rule"] for c in fixed(cli, CASES / f"{case}.py")[0]["changes"]] == [rule]
+
+
+@pytest.mark.slow
+def test_labels_that_the_script_masks_are_no_bad_data(folder, cli):
+    before = "y = x[..., :3].clone(); y[5, 0] = torch.nan"
+    write(before, "loss = (out - y[step]).square()[~y[step].isnan()].mean()")
+    assert fixed(cli, "--apply", "train.py")[0]["changes"][0]["rule"] == "masked afterwards"
+    subprocess.run([sys.executable, "train.py"], check=True)
+
+
+@pytest.mark.slow
+def test_a_stored_run_is_patched_and_swept_with_its_evidence(project, cli):
+    words = "scenario=toy", "variant=naive", "+scenario.task.blank=0.05", "seed=0"
+    cli.ok(*words)
+    result, done = fixed(cli, "--run", stored()[0].id, "--seeds", "0..5")
+    assert (result["before"]["failed"], result["after"]["failed"], result["after"]["runs"]) == (
+        6,
+        0,
+        6,
+    )
+    assert "patched fails less often than naive" in done.out
+    run = next(run for run in stored() if run.variant == "patched")
+    patch = Reader(Location.current()).patch(run)
+    assert (run.scenario, patch.diff) == ("toy_fix", result["patch"])
+    assert patch.changes[0].rule == "clamp inside the domain of sqrt"
+
+    cli.ok(*words, "scenario.min_score=1")
+    hopeless = next(run for run in stored() if "scenario.min_score" in run.params)
+    result, _ = fixed(cli, "--run", hopeless.id, status=1)
+    assert "it stalled, with a score of" in result["rejected"][0]["reason"]
+
+
+@pytest.mark.slow
+def test_a_command_is_patched_and_swept_over_seeds(project, cli, monkeypatch):
+    write(**SOFTMAX)
+    Path("go.sh").write_text(f"exec {sys.executable} train.py\n")
+    monkeypatch.undo()  # of the forks, in which no command can run
+    monkeypatch.chdir(project)
+    result, done = fixed(cli, "--seeds", "0,1", "sh", "go.sh")
+    assert (result["before"]["failed"], result["after"]["failed"]) == (2, 0)
+    assert "mean final loss" in done.out
+    assert len({run.tags["loss_digest"] for run in stored()}) == 4
