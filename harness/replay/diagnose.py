@@ -173,6 +173,8 @@ def _observe(
     found = sorted(
         suspects(culprits, onset, checker, tracer), key=lambda s: not s.birth.is_first_use
     )
+    if replay.obstacle and not found:
+        raise replay.obstacle
     hidden = []
     if onset.scale <= 1 and not Course.of(checker, onset).blow_up:  # else overflows are everywhere
         calls = {suspect.birth.site.call for suspect in found}

@@ -23,7 +23,7 @@ from .collectives import JointReplays
 from .comparison import Agreement
 from .local_gradients import capture_gradients
 from .playback import Playback
-from .step import Replay
+from .step import NotRepeatable, Replay
 from .updates import APPROXIMATE, make_finite, optimizer_state, repeat_update
 
 EAGER = (
@@ -125,6 +125,7 @@ class RecordedStep:
         compiled = {entry for entry in essential if internals.is_compiled(entry.callee)}
         replay = Replay(
             error=error if onset.error else None,
+            obstacle=next((e for e in playback.errors.values() if type(e) is NotRepeatable), None),
             is_whole=bool(failure.optimizer or (playback.roots and not error)),
             agreement=max(agreements, default=Agreement.SAME),
             caveats=[APPROXIMATE] * playback.is_approximate + [EAGER] * bool(compiled),

@@ -24,6 +24,7 @@ class Replay:
     losses: Sequence[Tensor] = ()
     named: dict[Subject, Named] = field(default_factory=dict)  # all else that the checks look at
     error: BaseException | None = None
+    obstacle: NotRepeatable | None = None  # that kept some call from being made again
     is_whole: bool = False  # it ran through its backward pass, or its update
     agreement: Agreement = Agreement.SAME  # of the values on the way, with the live ones
     caveats: list[str] = field(default_factory=list)  # why its values may rightly differ

@@ -67,6 +67,23 @@ def test_a_nan_is_caught_before_it_trips_a_device_side_assert(request, loss_of, 
     assert weight.sum().item() == 4  # the device still works
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_checked_ops_draw_and_compile_as_they_do_unwatched(request, device):
+    if device == "cpu":
+        request.getfixturevalue("asserting_cpu")
+    p = torch.linspace(0.1, 0.9, 64, device=device)
+
+    def compute():
+        torch.compiler.reset()
+        drawn = torch.multinomial(p, 9, generator=torch.Generator(device).manual_seed(0))
+        loss = torch.compile(ASSERTING["bce"], backend="aot_eager", fullgraph=True)(p)
+        return drawn.tolist(), loss.item()
+
+    with harness.watch():
+        watched = compute()
+    assert watched == compute()
+
+
 class Logs(Dataset):
     def __len__(self):
         return 12

@@ -90,7 +90,7 @@ def test_names_the_rank_at_fault_and_those_that_only_received(forked, strategy, 
     "args",
     [
         ["gather", "forward"],
-        ["validated", "forward"],
+        ["ddp", "forward", "--validate"],
         ["compiled", "backward"],
         ["ddp", "forward", "--accumulate", "4"],
         ["ddp", "backward", "--accumulate", "4", "--no-sync"],
@@ -142,10 +142,17 @@ def test_a_healthy_job_is_quiet_and_has_the_same_losses(forked, strategy):
     assert take_losses() == watched
 
 
-def test_says_what_it_cannot_follow(forked):
-    found, done = forked("flat", "forward")
+@pytest.mark.parametrize(
+    ("args", "said"),
+    [
+        (["flat", "forward"], "FullyShardedDataParallel cannot be replayed"),
+        (["fsdp", "forward", "--validate"], "it needs the other ranks"),
+    ],
+)
+def test_says_what_it_cannot_follow(forked, args, said):
+    found, done = forked(*args)
     assert (found["step"], found["origin"]) == (STEP, None)
-    assert "FullyShardedDataParallel cannot be replayed" in " ".join(done.out.split())
+    assert said in " ".join(done.out.split())
 
 
 def test_only_the_rank_at_fault_saves_its_batch(forked):

@@ -22,6 +22,7 @@ parser.add_argument("fault")
 parser.add_argument("--accumulate", type=int, default=1)
 parser.add_argument("--no-sync", action="store_true")
 parser.add_argument("--one-batch", action="store_true")
+parser.add_argument("--validate", action="store_true")
 parser.add_argument("--guard", action="store_true")
 parser.add_argument("--watch", type=int, nargs="*", default=[])
 parser.add_argument("--spawn", choices=["spawn", "fork"])
@@ -78,7 +79,7 @@ def train(options):
                 everyones = [torch.zeros_like(output) for _ in range(dist.get_world_size())]
                 dist.all_gather(everyones, output.detach())
                 output = output - torch.stack(everyones).mean(0)
-            if options.strategy == "validated":
+            if options.validate:
                 torch.distributions.Normal(output, 1.0)
             loss = output.square().mean()
             loss.backward()
