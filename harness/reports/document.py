@@ -59,6 +59,7 @@ class _Scenario:
     left_out: str | None
     settings: list[_Settings]
     searched: list[tuple[Group, list[Summary]]]
+    search_facts: dict[str, str]
 
 
 def page(reader: Reader, groups: Sequence[Group], pair: Pair, across: Across | None) -> str:
@@ -87,6 +88,7 @@ def _scenario(reader: Reader, sweeps: Sweeps, series: Sequence[Series], pair: Pa
         left_out_of_series(reader, sweeps.groups),
         [_settings(reader, g, sweeps.groups, pair) for g in [*sweeps.latest, *sweeps.earlier]],
         [(group, summaries([group])) for group in sweeps.searched],
+        _facts([run for group in sweeps.searched for run in group.runs]) if sweeps.searched else {},
     )
 
 
@@ -103,7 +105,7 @@ def _settings(reader: Reader, group: Group, groups: Sequence[Group], pair: Pair)
         group,
         rows,
         comparisons(group, pair),
-        _facts(group),
+        _facts(group.runs),
         variant_code(reader, group, [*group.variants]),
         before_and_after(before, group) if before else None,
         edit_between(reader, before, group) if before else "",
@@ -112,9 +114,8 @@ def _settings(reader: Reader, group: Group, groups: Sequence[Group], pair: Pair)
     )
 
 
-def _facts(group: Group) -> dict[str, str]:
+def _facts(runs: Sequence[Run]) -> dict[str, str]:
     """What was run, when and with what."""
-    runs = group.runs
 
     def tags(key: str) -> str:
         return " and ".join(sorted({run.tags[key] for run in runs if key in run.tags}))
@@ -125,7 +126,7 @@ def _facts(group: Group) -> dict[str, str]:
     times = dict.fromkeys(_time(pick(run.started for run in runs)) for pick in (min, max))
     software = {name: tags(f"version.{name}") for name in _SOFTWARE}
     facts = {
-        "runs": f"{len(runs)}, of {' and '.join(group.variants)}, on "
+        "runs": f"{len(runs)}, of {' and '.join(dict.fromkeys(run.variant for run in runs))}, on "
         f"{counted(len(seeds), 'seed')}: {which}",
         "started": " to ".join(times),
         "device": ", ".join(filter(None, [tags("device"), tags("device.name")])),

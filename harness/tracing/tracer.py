@@ -156,7 +156,8 @@ class Tracer(internals.DispatchMode):
         if self._inspector:
             for result in filter(is_readable, [*tensors_in(returned), *written]):
                 self._inspector.after_op(op, call_behind(result, op, call, before, results), result)
-        if self.magnitudes and results and not op.leaves_uninitialised:
+        is_filler = op.leaves_uninitialised or ("self" in op.unread and not bad)  # as ones_like is
+        if self.magnitudes and not is_filler:
             # A forward kernel's other results are its statistics and workspace.
             for result in results if internals.running_node() or op.is_listwise else results[:1]:
                 self.magnitudes.add(result, *self.locator.site(op))

@@ -13,6 +13,10 @@ import pytest
 from streamlit.testing.v1 import AppTest
 
 from harness.app.charts import heat_map
+from harness.core.diagnosis import Diagnosis, Origin, Ranks
+from harness.core.magnitudes import Magnitude, Magnitudes
+from harness.reports.failing_step import failing_step_chart
+from harness.reports.html import parts
 from tests.support import ROOT, free_port, stored
 
 
@@ -143,6 +147,26 @@ def test_an_unreachable_store(folder, monkeypatch):
     shown = " ".join(text.value for text in open_app().text)
     assert "does not answer" in shown
     assert "s3cret" not in shown
+
+
+def test_a_diagnosis_names_its_ranks():
+    origin = Origin("forward", "log", "train.py", 1, source=("x.log()",), rank=2)
+    diagnosis = Diagnosis(True, 3, origin, ranks=Ranks(4, made=(2,), received=(0, 1, 3)))
+    shown = parts().diagnosis_block(diagnosis)
+    assert "log in the forward pass on rank 2" in shown
+    assert "ranks 0, 1, 3 only received them" in shown
+
+
+def test_the_failing_step_keeps_a_mask_off_the_curve_and_the_origins_own_limit():
+    def line(largest, non_finite=None, dtype="float16", limit=65504.0, is_origin=False):
+        return Magnitude(
+            "forward", None, "op", "a.py:1", largest, non_finite, dtype, limit, is_origin
+        )
+
+    lines = line(2.0, "inf"), line(9.0, None, "float64", 1.7e308), line(5.0, "NaN", is_origin=True)
+    chart = failing_step_chart(Magnitudes(lines))
+    assert chart.data[chart.data["is_on_curve"]]["largest"].tolist() == ["2", "9", "NaN"]
+    assert re.findall(r"(\w+) overflows above", chart.to_json()) == ["float16"]
 
 
 def test_the_heat_map_keeps_the_worst_of_each_cell():
