@@ -27,7 +27,7 @@ class Slot:
     __slots__ = "dtype", "has_graph", "held", "memory", "storage", "tensor"
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor = weakref.ref(tensor)
+        self.tensor = internals.weak_tensor(tensor)
         self.held: Tensor | None = None
         self.has_graph = node_of(tensor) is not None
         self.dtype = tensor.dtype

@@ -1,5 +1,6 @@
 """Every use of torch's private interface, but for the patches. Each one has a test."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -11,6 +12,7 @@ from torch.autograd.graph import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils import _python_dispatch, _pytree
 from torch.utils._device import DeviceContext
+from torch.utils.weak import TensorWeakRef
 
 MODULE_CALL = nn.Module._call_impl.__code__
 ENGINE_ENTRY = torch.autograd.graph._engine_run_backward.__code__
@@ -28,6 +30,12 @@ without_function_modes: Callable[[], Any] = torch._C.DisableTorchFunction
 with_function_modes: Callable[[], Any] = torch._C._EnableTorchFunction
 set_grad_enabled: Callable[[bool], None] = torch._C._set_grad_enabled
 push_function_mode: Callable[[Any], None] = torch._C._push_on_torch_function_stack
+
+# In older versions, a tensor that only C++ still holds dies in the hands of whoever got it from a
+# plain weak reference. The plain one is the faster.
+weak_tensor: Callable[[Tensor], Callable[[], Tensor | None]] = (
+    TensorWeakRef if torch.__version__ < "2.14" else weakref.ref
+)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):

@@ -2,7 +2,6 @@
 
 import math
 import sys
-import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -104,7 +103,7 @@ class Lookout:
                 elif tensor.numel() == 1:
                     self._tested.append(lambda: tensor)  # which may be a temporary
                 elif func in _TESTS and (tensor.requires_grad or self._guards.gradients):
-                    self._tested.append(weakref.ref(tensor))
+                    self._tested.append(internals.weak_tensor(tensor))
 
     def _read(self, tensor: Tensor, value: Any) -> None:
         awaits_backward = internals.next_node_number() > self._first_node

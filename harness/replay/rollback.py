@@ -1,7 +1,6 @@
 """Undoing all that a replay writes, so that it can run on the live model."""
 
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,7 +19,7 @@ class Rollback(internals.DispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.made: list[weakref.ref[Tensor]] = []  # every result, in order
+        self.made: list[Callable[[], Tensor | None]] = []  # every result, in order
         self.garbage: Tensor | None = None  # what the next uninitialised result is to hold
         self._allocated = WeakIdKeyDictionary()
         self._saved: dict[object, tuple[Tensor, Tensor]] = {}
@@ -62,7 +61,7 @@ class Rollback(internals.DispatchMode):
                 self.save(tensor)
         returned = func(*args, **kwargs)
         for result in filter(is_plain, tensors_in(returned)):
-            self.made.append(weakref.ref(result))
+            self.made.append(internals.weak_tensor(result))
             if op.leaves_uninitialised and self.garbage is not None:
                 garbage, self.garbage = self.garbage, None
                 if garbage.nbytes == result.untyped_storage().nbytes():
