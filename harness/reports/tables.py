@@ -16,7 +16,7 @@ from .summary import Summary
 _NOTHING = "-"
 _MOST_REASONS = 3
 OWN_WEIGHTS = (
-    "Its own runs can be healthy all the same: they train other weights, and need never reach "
+    "The runs of safe can still be healthy: they train other weights, and need never reach "
     "that state."
 )
 _DAMAGE = {
