@@ -84,7 +84,7 @@ def _scenario(reader: Reader, sweeps: Sweeps, series: Sequence[Series], pair: Pa
     return _Scenario(
         sweeps,
         spec.config.get("description", "") if spec else "",
-        _images(own, _HALF),
+        _images(own, _WHOLE if sweeps.searched else _HALF),
         left_out_of_series(reader, sweeps.groups),
         [_settings(reader, g, sweeps.groups, pair) for g in [*sweeps.latest, *sweeps.earlier]],
         [(group, summaries([group])) for group in sweeps.searched],

@@ -71,7 +71,7 @@ def dose_response_chart(series: Series, variants: Sequence[str] | None = None) -
     frame = pd.DataFrame(part for each in found for part in _bar(each, feet[each.variant]))
 
     x = alt.X("value:N", sort=values, title=series.key.removeprefix("scenario.")).axis(
-        labelAngle=0 if len(values) <= _MOST_LEVEL_LABELS else -60, labelOverlap="greedy"
+        labelAngle=0 if len(values) <= _MOST_LEVEL_LABELS else -90, labelOverlap="greedy"
     )
     scale = alt.Scale(domain=[*_OUTCOMES][::-1], range=[*_OUTCOMES.values()][::-1])
     bars = alt.Chart().mark_bar()
@@ -86,11 +86,13 @@ def dose_response_chart(series: Series, variants: Sequence[str] | None = None) -
     counts = counts.transform_filter("datum.is_top").encode(
         x=x, y=_share_axis("high", feet), text=alt.Text("runs:Q")
     )
-    heads = pd.DataFrame({"variant": [*feet], "at": [foot + 1.2 for foot in feet.values()]})
-    titles = alt.Chart(heads).mark_text(align="left", fontSize=13, fontWeight="bold", color=_GREY)
+    heads = pd.DataFrame({"variant": [*feet], "at": [foot + 1 for foot in feet.values()]})
+    titles = alt.Chart(heads).mark_text(
+        align="left", dy=-23, fontSize=13, fontWeight="bold", color=_GREY
+    )
     titles = titles.encode(x=alt.value(4), y=_share_axis("at", feet), text=alt.Text("variant:N"))
     return alt.layer(bars, counts, titles, data=frame).properties(
-        height=_ROW_HEIGHT * len(names) + 60
+        height=_ROW_HEIGHT * len(names) + 120
     )
 
 
