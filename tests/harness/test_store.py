@@ -29,8 +29,6 @@ from tests.support import (
     wait_until,
 )
 
-FORMAT_1 = Path(__file__).with_name("format_1.tar.gz")
-
 
 @pytest.fixture
 def owner(project):
@@ -53,6 +51,15 @@ def entry_with(owner, steps, outcome=None):
     return entry
 
 
+def unpack(number, tmp_path, monkeypatch):
+    """Never make these fixtures again: they stand for what users have stored."""
+    with tarfile.open(Path(__file__).with_name(f"format_{number}.tar.gz")) as archive:
+        archive.extractall(tmp_path / "results", filter="data")
+    monkeypatch.chdir(tmp_path / "results")
+    monkeypatch.setattr("sys.dont_write_bytecode", True)
+    return contents(Path())
+
+
 def assert_nothing_is_left_to_make(cli, *sweep):
     done = cli(*sweep)
     if Version(version("mlflow")) < Version("3.18.2"):  # which made the fixtures
@@ -62,13 +69,7 @@ def assert_nothing_is_left_to_make(cli, *sweep):
 
 
 def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, monkeypatch, cli):
-    """Never make this fixture again: it stands for what users have stored."""
-    with tarfile.open(FORMAT_1) as archive:
-        archive.extractall(tmp_path / "results", filter="data")
-    monkeypatch.chdir(tmp_path / "results")
-    monkeypatch.setattr("sys.dont_write_bytecode", True)
-    before = contents(Path())
-
+    before = unpack(1, tmp_path, monkeypatch)
     rows = cli.report()
     assert [(row["runs"], row["failed"]) for row in rows.values()] == [(2, 1), (2, 0)]
     reader = Reader(Location.current())
@@ -81,6 +82,31 @@ def test_a_store_of_format_1_opens_whole_and_reading_changes_nothing(tmp_path, m
     cli.ok("report", "--html", tmp_path / "report.html")
     assert contents(Path()) == before
     assert_nothing_is_left_to_make(cli, "scenario=toy", "seed=1..2")
+
+
+def test_a_store_of_format_2_opens_whole_and_reading_changes_nothing(tmp_path, monkeypatch, cli):
+    before = unpack(2, tmp_path, monkeypatch)
+    rows = cli.report("--scenario", "toy")
+    counts = {variant: (row["runs"], row["failed"]) for variant, row in rows.items()}
+    assert counts == {"naive": (2, 1), "safe": (2, 0), "patched": (2, 0)}
+    reader = Reader(Location.current())
+    runs = reader.runs()
+    assert {run.tags["format_version"] for run in runs} == {"2"}
+    assert reader.requests().keys() == {"toy", "two_ranks"}
+    failure, job = (run for run in runs if run.failed)
+    patched = next(run for run in runs if run.variant == "patched")
+
+    assert reader.diagnosis(failure).origin.site == "toy.py:15"
+    assert len(reader.curves(failure).loss) == len(reader.layer_norms(failure)) == failure.steps
+    assert reader.magnitudes(failure) and reader.inputs(failure).digest == failure.tags["inputs"]
+    assert "+    return (x + 1e-12).sqrt()" in reader.patch(patched).diff
+    assert (job.tags["origin.rank"], reader.diagnosis(job).origin.rank) == ("1", 1)
+    assert (job.params["scenario.params.floor"], reader.spec(job).effective.gpus) == ("0", 2)
+    assert cli.diagnose("replay", failure.id)["step"] == failure.onset_step
+    assert not cli.diagnose("replay", failure.id, "--variant", "safe")["failed"]
+    assert not cli.gate("--scenario", "toy", "--variant", "safe")
+    assert contents(Path()) == before
+    assert_nothing_is_left_to_make(cli, "scenario=toy", "seed=1..2", "device=cpu")
 
 
 def test_reading_never_migrates(project, cli):
