@@ -5,6 +5,7 @@ gradient. Ranks that each hold a shard must pool their checks, so that all see t
 """
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,7 +38,8 @@ class Rank:
     def __init__(self) -> None:
         self.number: int | None = None
         self.size = 1
-        self._prefix = f"nan-harness/{next(_sessions)}"
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # which the store outlasts
+        self._prefix = f"nan-harness/{restarts}/{next(_sessions)}"
         self._group: Any = None
         self._has_tried_to_pool = False
 

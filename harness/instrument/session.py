@@ -126,7 +126,7 @@ class Session:
     def _scale(self, scale: Callable[..., Any], scaler: torch.amp.GradScaler, outputs: Any) -> Any:
         scaled = scale(scaler, outputs)
         if scaler.is_enabled():
-            self.steps.scaled(outputs, internals.loss_scale(scaler))
+            self.steps.scaled(outputs, scaled, internals.loss_scale(scaler))
         return scaled
 
     def _backward(self, backward: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

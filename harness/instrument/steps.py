@@ -23,6 +23,8 @@ from .registry import ModuleRegistry, Named, Weights
 from .roles import record_stack
 from .undo_update import is_told_to_skip, keep_for_undoing, may_drop_gradients
 
+_MOST_SCALED = 8  # losses that await their backward passes
+
 
 class Unit(enum.IntEnum):
     """What counts as a step: the last of these that the loop has been seen to have."""
@@ -44,7 +46,7 @@ class LoopSteps:
         self.lookout = Lookout(registry, checker, recorder, self.guards, listener)
         self._registry, self._checker, self._recorder = registry, checker, recorder
         self._listener = listener
-        self._scaled: tuple[Any, Tensor] | None = None
+        self._scaled: list[tuple[Any, Any, Tensor]] = []  # losses, their scaled forms, the scale
         self._optimized: set[int] = set()
         self._trained: Named = {}  # the last step's weights
         self._others: Named = {}  # and its other leaves
@@ -68,8 +70,8 @@ class LoopSteps:
     def is_weight(self, leaf: Tensor) -> bool:
         return id(leaf) in self._optimized or isinstance(leaf, nn.Parameter)
 
-    def scaled(self, loss: Any, scale: Tensor) -> None:
-        self._scaled = loss, scale
+    def scaled(self, loss: Any, scaled: Any, scale: Tensor) -> None:
+        self._scaled = [*self._scaled[-_MOST_SCALED:], (loss, scaled, scale)]
 
     def before_backward(self, roots: list[Tensor]) -> None:
         self.count_by(Unit.BACKWARD)
@@ -80,9 +82,9 @@ class LoopSteps:
 
     def after_backward(self, call: Entry | None, roots: list[Tensor], leaves: list[Tensor]) -> None:
         try:
-            has_scaler = self._scaled is not None
+            has_scaler = bool(self._scaled)
             weights, others = self._name_leaves(leaves)
-            with self.rank.in_lockstep():
+            with self.rank.in_lockstep(weights.are_sharded):
                 failure = self._check_updates_by_hand()
                 failure = failure or self._check_backward(call, roots, weights, others)
                 # A scaler that has come down to 1 would go on skipping for ever.
@@ -121,7 +123,7 @@ class LoopSteps:
         checker, weights = self._checker, self._registry.weights(self.adopt(optimizer))
         checker.history.add_update(optimizer)
         undo, self._undo_update = self._undo_update, None
-        with self.rank.in_lockstep():
+        with self.rank.in_lockstep(weights.are_sharded):
             if undo and find_bad(weights.finite):
                 undo()
                 self.guards.reached(weights.all.values())
@@ -227,14 +229,24 @@ class LoopSteps:
         rest = [] if len(found) == len(leaves) else [x for x in leaves if not self.is_weight(x)]
         return weights, {f"tensor {i} of shape {list(x.shape)}": x for i, x in enumerate(rest)}
 
+    def _unscaled(self, roots: list[Tensor]) -> tuple[Tensor, Tensor | float]:
+        """The loss without its scale, and that scale."""
+        if not self._scaled:
+            return _total(roots), 1.0
+        for index, (loss, scaled, scale) in enumerate(self._scaled):
+            if [*map(id, roots_of([scaled], {}))] == [*map(id, roots)]:
+                del self._scaled[: index + 1]  # later ones await backward passes of their own
+                return _total(roots_of([loss], {})), scale
+        scale, self._scaled = self._scaled[-1][2], []
+        return _total(roots).detach() / scale, scale  # as for a sum of scaled losses
+
     def _check_backward(
         self, call: Entry | None, roots: list[Tensor], weights: Weights, others: Named
     ) -> Failure | None:
-        unscaled, scale = self._scaled or (roots, 1.0)
-        self._scaled = None
+        loss, scale = self._unscaled(roots)
         kept = {name: x for name, x in others.items() if self._others.get(name) is x}
         onset = self._checker.after_backward(
-            _total(roots if unscaled is roots else roots_of([unscaled], {})),
+            loss,
             gradients_of(weights.all),
             self._registry.buffers(),
             scale,

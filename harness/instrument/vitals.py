@@ -10,6 +10,7 @@ from torch import Tensor
 from ..core.examination import Sample, Vitals
 from ..core.journal import Step
 from . import internals
+from .distributed import local
 from .norms import is_plain
 from .registry import Named
 
@@ -69,7 +70,7 @@ def logging_vitals() -> Iterator[VitalsLog]:
 
 def _checksum(weight: Tensor, norm: float) -> float:
     """In half precision, a norm has too few digits to show an update."""
-    if weight.element_size() > 2 or not is_plain(weight):
+    if weight.element_size() > 2 or not is_plain(weight := local(weight)):
         return norm
     with internals.unobserved():
         return float(weight.detach().float().sum())
@@ -78,7 +79,7 @@ def _checksum(weight: Tensor, norm: float) -> float:
 def _sampled(gradients: Named) -> list[float]:
     """The same share of each tensor, so that each weighs as it does in the whole."""
     with internals.unobserved():
-        dense = [g.detach() for g in gradients.values() if is_plain(g)]
+        dense = [g.detach() for g in map(local, gradients.values()) if is_plain(g)]
         stride = sum(g.numel() for g in dense) // _SAMPLED_ELEMENTS | 1
         parts = (g.flatten()[::stride].real for g in dense)
         return [value for part in parts for value in part.tolist()]

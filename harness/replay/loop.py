@@ -13,6 +13,7 @@ from ..core.journal import Step
 from ..instrument import internals
 from ..instrument.checks import Onset, StepChecker, Subject
 from ..instrument.entries import Entry
+from ..instrument.exceptions import is_from_communication
 from ..instrument.failures import Failure, Inquiry
 from ..instrument.numpy_errors import logging_errors
 from ..instrument.objects import tensors_in
@@ -77,7 +78,7 @@ class LoopDiagnoser:
 
     def conclude(self, error: BaseException | None = None) -> None:
         """Look for a failure that only shows now that the loop has ended, or has raised `error`."""
-        if error and (diagnosis := self._job.last_diagnosis()):
+        if error and is_from_communication(error) and (diagnosis := self._job.last_diagnosis()):
             return self._on_failure(Finding(diagnosis), self.checker.raised(error))
         return self.session.conclude(error)
 

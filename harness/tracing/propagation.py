@@ -41,7 +41,7 @@ class Accounting:
     moment: Moment
     around: Surroundings
 
-    def settle(self) -> tuple[Lineage, list[Birth]]:
+    def lineage(self) -> tuple[Lineage, list[Birth]]:
         """The lineage of the result, and the births in it that are new."""
         if self.op.leaves_uninitialised:
             trail = self._born(Cause.UNINITIALISED, self._bad)

@@ -216,7 +216,7 @@ class Tracer(internals.DispatchMode):
             Accounting(result, op, call_behind(result, op, call, before, results), moment, around)
             for result in bad
         ]
-        for account, (lineage, births) in [(each, each.settle()) for each in accounts]:
+        for account, (lineage, births) in [(each, each.lineage()) for each in accounts]:
             result = account.result
             is_aside = result is not results[0] and op.allocates and not op.is_listwise
             if is_aside and phase != "backward":

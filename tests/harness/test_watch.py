@@ -185,3 +185,9 @@ def test_the_engine_runs_with_torch_alone(tmp_path):
         )
         assert done.returncode == 1
         assert "the derivative of sqrt" in done.stdout + done.stderr
+
+
+def test_a_bad_loss_among_several_scaled_ones_fails():
+    weight, scaler = torch.ones(2, requires_grad=True), torch.amp.GradScaler("cpu")
+    with pytest.raises(harness.NonFiniteError, match="the loss is nan"), harness.watch():
+        (scaler.scale((weight - 2).sqrt().sum()) + scaler.scale(weight.sum())).backward()
