@@ -8,7 +8,6 @@ from pathlib import Path
 from ..core.errors import UsageError
 from ..core.files import find_command
 from ..core.scenario import Program
-from ..core.wording import counted
 from ..runners.script.process import run_watched
 from ..runners.script.protocol import Request
 from .output import check_writable, conclude, prepare_folder
@@ -31,21 +30,8 @@ def run(options: Namespace) -> int:
         keep_going=options.keep_going,
     )
     answer = run_watched(request)
-    diagnosis = answer.diagnosis
     print(answer.traceback, end="", file=sys.stderr)
-    if diagnosis is None:
-        if answer.refusal:
-            raise UsageError(answer.refusal)
-        raise UsageError(
-            f"{script} crashed after {counted(answer.steps, 'finite step')}, and no NaN or "
-            f"infinity was found to be the cause: {answer.crash}"
-        )
-    if not diagnosis.failed and answer.steps == answer.skipped_steps == 0:
-        raise UsageError(
-            f"{script} never called backward(), so there was no step to watch. Give it the "
-            "arguments that make it train. A Python that it starts must keep PYTHONPATH and "
-            "NAN_HARNESS_JOB in its environment."
-        )
+    diagnosis = answer.check_trained(script)
     if answer.crash:
         diagnosis = diagnosis.noting(f"The script went on, and later crashed: {answer.crash}")
     if diagnosis.failed and options.seed is None and not answer.sets_seed:

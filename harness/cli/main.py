@@ -59,7 +59,7 @@ def main(argv: list[str]) -> int:
         return 2
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-        return 0
+        return 141  # as for SIGPIPE. A gate that was not judged has not passed
     except OSError as error:
         say(f"error: {redact(str(error))}. Check the path, its permissions and the free space.")
         return 2

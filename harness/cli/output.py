@@ -13,6 +13,7 @@ _SAVED = (
     artifacts.BATCH,
     artifacts.REPRODUCER,
     artifacts.OPERANDS,
+    artifacts.MAGNITUDES,
 )
 
 

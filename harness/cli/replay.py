@@ -11,7 +11,7 @@ from ..core.diagnosis import Diagnosis
 from ..core.errors import UsageError, describe, unknown
 from ..core.files import make_importable
 from ..core.runs import RunSpec
-from ..core.wording import listed
+from ..core.wording import counted, listed
 from ..runners.patching import patched
 from ..store.location import Location
 from ..store.model import Run
@@ -42,7 +42,7 @@ def run(options: Namespace) -> int:
 
     folder = prepare_folder(options.save) if options.save else None
     if chosen.effective.program:
-        diagnosis = _replay_script(chosen, folder)
+        diagnosis = _replay_script(chosen, stored, folder)
     elif stored.failed:
         with patched(chosen.patch):
             diagnosis = _replay_step(chosen, stored, reader, folder)
@@ -86,7 +86,7 @@ def _warn_of_changes(spec: RunSpec, stored: Run, reader: Reader) -> None:
         say(f"warning: this run used torch {then}, and this is {now}, so the result may differ.")
 
 
-def _replay_script(spec: RunSpec, folder: Path | None) -> Diagnosis:
+def _replay_script(spec: RunSpec, stored: Run, folder: Path | None) -> Diagnosis:
     from ..runners.script.process import run_watched
     from ..runners.script.run import environment_for, request_for
 
@@ -95,10 +95,15 @@ def _replay_script(spec: RunSpec, folder: Path | None) -> Diagnosis:
             request_for(spec, Path(run_dir)), evidence=str(folder) if folder else None
         )
         answer = run_watched(request, environment_for(spec, Path(run_dir)))
-    if answer.diagnosis is None:
+    if answer.traceback:
         say(answer.traceback)
-        raise UsageError(f"{request.script} crashed: {answer.crash}")
-    return answer.diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
+    diagnosis = answer.check_trained(request.script)
+    if not diagnosis.failed and answer.steps <= (stored.onset_step or 0):
+        raise UsageError(
+            f"{request.script} ended after {counted(answer.steps, 'step')}, so it did not come to "
+            f"step {stored.onset_step}. Remove any checkpoint that it resumes from."
+        )
+    return diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
 
 
 def _replay_step(spec: RunSpec, stored: Run, reader: Reader, folder: Path | None) -> Diagnosis:

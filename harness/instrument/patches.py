@@ -78,6 +78,9 @@ SET_SEED = [Patch(torch, "manual_seed"), Patch(torch.random, "manual_seed")]
 SET_GPU_SEED = [Patch(torch.cuda, "manual_seed"), Patch(torch.cuda, "manual_seed_all")]
 SEED_FROM_SYSTEM = [Patch(torch, "seed"), Patch(torch.random, "seed")]
 SEED_GPU_FROM_SYSTEM = [Patch(torch.cuda, "seed"), Patch(torch.cuda, "seed_all")]
+SET_NUMPY_SEED = [Patch(np.random, "seed")]
+MAKE_NUMPY_GENERATOR = [Patch(np.random, "default_rng")]
+NUMPY_ENTROPY = [Patch(np.random.bit_generator, "randbits")]
 SAVE_FILE = [Patch(torch.serialization, "_open_zipfile_writer")]
 
 

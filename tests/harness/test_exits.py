@@ -1,5 +1,6 @@
 """Scripts that end without unwinding, or that train in a fork."""
 
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,3 +44,33 @@ def test_a_failure_in_a_fork_is_the_scripts(cli, script, fork):
 
 def test_training_in_a_pool_alone_counts_though_its_workers_are_killed(cli, script):
     assert not cli.diagnose("explain", script(FORKS["pool"].format(None)))["failed"]
+
+
+def test_a_helper_that_fails_is_no_failure_of_the_training(cli, script):
+    helper = "p = multiprocessing.Process(target=lambda: 1 / 0); p.start(); p.join()"
+    assert not cli.diagnose("explain", script(f"train(); {helper}"))["failed"]
+
+
+def test_a_trainer_that_dies_unnoticed_is_a_crash(cli, script):
+    dying = "lambda: (train(), os.kill(os.getpid(), 9))"
+    ending = f"p = multiprocessing.Process(target={dying}); p.start(); p.join(); train()"
+    cli("explain", script(ending)).refused("a process died without an exception")
+
+
+@pytest.mark.slow
+def test_a_shell_loop_gets_a_seed_for_each_training_and_ends_at_a_failure(
+    cli, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH")
+    Path("models").mkdir()  # with no __init__.py, and named as a folder of the checkout is
+    Path("models/net.py").write_text(TRAIN)
+    Path("train.py").write_text(
+        "from models.net import *\n"
+        "print(torch.rand(1).item(), file=open('drawn', 'a'), flush=True)\n"
+        "train(2 if sys.argv[1] == 'b' else None)"
+    )
+    loop = f"for run in a b c; do {sys.executable} train.py $run; touch after-$run; done | cat"
+    assert cli.diagnose("explain", "sh", "-c", loop)["step"] == 2
+    assert len(set(Path("drawn").read_text().split())) == 2
+    assert [file.name for file in Path().glob("after-*")] == ["after-a"]

@@ -8,11 +8,11 @@ from ...core.processes import describe_exit
 from .protocol import Answer
 
 
-def combine(answers: Sequence[Answer], status: int, dead_rank: int | None = None) -> Answer:
-    """`status` is that of the command's first process."""
+def combine(answers: Sequence[Answer], status: int, dead: Sequence[int | None] = ()) -> Answer:
+    """`status` is that of the command's first process. The `dead` trained, and gave no answer."""
     by_rank = sorted(answers, key=lambda answer: answer.rank or 0)
     trainers = [answer for answer in by_rank if answer.steps or answer.skipped_steps]
-    chosen = _failure(by_rank) or _crash(by_rank, status, dead_rank)
+    chosen = _failure(by_rank) or _crash(by_rank, status, dead)
     chosen = chosen or next(iter(trainers or by_rank), Answer(Diagnosis(failed=False)))
     scores = [answer.score for answer in by_rank if answer.score is not None]
     return replace(
@@ -20,6 +20,7 @@ def combine(answers: Sequence[Answer], status: int, dead_rank: int | None = None
         diagnosis=chosen.diagnosis and replace(chosen.diagnosis, warnings=_warnings(by_rank)),
         steps=chosen.steps or max((answer.steps for answer in answers), default=0),
         score=scores[0] if scores else None,
+        trainings=sum(not answer.rank for answer in trainers),
         sets_seed=any(answer.sets_seed for answer in answers),
     )
 
@@ -30,16 +31,20 @@ def _failure(answers: Sequence[Answer]) -> Answer | None:
     return failed[0][0] if failed else None
 
 
-def _crash(answers: Sequence[Answer], status: int, dead_rank: int | None) -> Answer | None:
+def _crash(answers: Sequence[Answer], status: int, dead: Sequence[int | None]) -> Answer | None:
     crashed = [a for a in answers if a.crash and (a.is_first or a.ends_job or a.steps or status)]
     crashed.sort(key=lambda a: (a.rank is None, a.lost_contact, not a.steps, not a.is_first))
-    if dead_rank is not None and not any(a.rank == dead_rank for a in crashed):
+    if unexplained := [rank for rank in dead if not any(a.rank == rank for a in crashed)]:
+        who = "a process" if unexplained[0] is None else f"rank {unexplained[0]}"
+        how = f" (the command {describe_exit(status)})" * (unexplained[0] is None and bool(status))
         cause = "It was killed, as for lack of memory, or it crashed in native code"
-        return Answer(crash=f"rank {dead_rank} died without an exception. {cause}")
+        return Answer(crash=f"{who} died without an exception{how}. {cause}")
     if crashed:
         first = crashed[0]
-        on_rank = f"on rank {first.rank}, " * (first.rank is not None)
-        return replace(first, crash=f"{on_rank}{first.crash}")
+        if first.rank is None:
+            return first
+        doubt = " Another rank may have left first." * first.lost_contact
+        return replace(first, crash=f"on rank {first.rank}, {first.crash}{doubt}")
     if status and not any(answer.is_first for answer in answers):
         return Answer(crash=f"its process {describe_exit(status)}")
     return None

@@ -1,5 +1,6 @@
 """A process that is watched: the one that runs a script, or any that a command starts."""
 
+import multiprocessing
 import os
 import traceback
 from contextlib import ExitStack, suppress
@@ -13,6 +14,7 @@ from ...core.diagnosis import Diagnosis
 from ...core.errors import UsageError, describe
 from ...core.files import is_engine
 from ...core.journal import Journal, Step
+from ...instrument import distributed
 from ...instrument.checks import Onset, Subject
 from ...instrument.discovery import discovering_modules
 from ...instrument.exceptions import is_from_communication
@@ -65,8 +67,9 @@ class WatchedProcess:
             self._note_step,
         )
         self._first_process: int | None = None  # if that is this one, or was before a fork
+        self._is_helper = False  # a fork of a process that trains, as for an upload
         self._begin()
-        os.register_at_fork(after_in_child=self._begin)
+        os.register_at_fork(after_in_child=self._begin_fork)
 
     def run_script(self) -> None:
         self._first_process = os.getpid()
@@ -84,7 +87,7 @@ class WatchedProcess:
     def attach(self, is_python_seeded: bool) -> None:
         """To a script that is running already, and has just imported torch."""
         with keeping_seeds(is_python_seeded):
-            self._watch(own_stream(self._request.seed))
+            self._watch(own_stream(self._request.seed, self._job.claim_number))
         hear_interpreter_end(self._stack, self._conclude)
 
     @property
@@ -98,6 +101,10 @@ class WatchedProcess:
         self._steps_before = self._loop.checker.steps
         self._has_stepped = self._has_answered = False
         self._termination = Termination()
+
+    def _begin_fork(self) -> None:
+        self._is_helper |= self._has_stepped or distributed.is_initialized()
+        self._begin()
 
     def _watch(self, stream: int) -> None:
         request, stack = self._request, self._stack
@@ -115,7 +122,8 @@ class WatchedProcess:
 
     def _conclude(self, crash: BaseException | None) -> None:
         has_trained = self._loop.checker.steps != self._steps_before
-        if self._has_answered or get_worker_info() or not (self._is_first or has_trained or crash):
+        matters = self._is_first or has_trained or (crash and not self._is_helper)
+        if self._has_answered or get_worker_info() or not matters:
             return
         with self._termination.put_off():
             self._loop.rank.refresh()
@@ -183,11 +191,10 @@ class WatchedProcess:
         if self._has_stepped:
             return
         self._has_stepped, request, rank = True, self._request, self._loop.rank.number
-        if rank is not None:
-            self._job.join_as_rank(rank)
-        elif not self._is_first:
+        self._job.join_as_trainer(rank)
+        if not self._is_first and (rank is None or multiprocessing.current_process().daemon):
             self._termination.hear(self._conclude)
-        if request.journal and not rank and self._job.claim_journal():
+        if request.journal and not rank and self._job.claim_number("journal") == 0:
             artifacts = Path(request.artifacts) if request.artifacts else None
             self._journal = Journal(Path(request.journal), artifacts)
 

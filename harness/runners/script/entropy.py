@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,23 +13,24 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...instrument.patches import (
-    SEED_FROM_SYSTEM,
-    SEED_GPU_FROM_SYSTEM,
-    SET_GPU_SEED,
-    SET_SEED,
-    Patch,
-    intercepted,
-)
+from ...instrument import patches
+from ...instrument.patches import Patch, intercepted
 from ..seeding import derive, seed_everything
 
-_GLOBAL_SEEDERS = [*SET_SEED, Patch(np.random, "seed"), Patch(random, "seed")]
-_SEEDERS = [*_GLOBAL_SEEDERS, Patch(np.random, "default_rng")]
+_OTHER_SEEDERS = [*patches.SET_NUMPY_SEED, Patch(random, "seed")]
+_RANK_VARIABLES = (
+    "RANK",
+    "LOCAL_RANK",
+    "NODE_RANK",
+    "SLURM_PROCID",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+)
 
 
 @dataclass
 class Seeding:
-    is_set_by_script: bool = False
+    is_set_by_script: bool = False  # torch's, which the weights are drawn from
 
 
 @contextmanager
@@ -51,6 +53,9 @@ def repeatable(seed: int, overrides: bool, stream: int) -> Iterator[Seeding]:
     def set_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not kwargs and (not args or args[0] is None):
             return original(fresh_bits())
+        return original(*args, **kwargs)
+
+    def set_torch_seed(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         seeding.is_set_by_script = True
         return original(*args, **kwargs)
 
@@ -62,20 +67,25 @@ def repeatable(seed: int, overrides: bool, stream: int) -> Iterator[Seeding]:
         return manual_seed(fresh_bits()).initial_seed()
 
     with ExitStack() as stack:
-        stack.enter_context(intercepted([Patch(np.random.bit_generator, "randbits")], fresh_bits))
+        stack.enter_context(intercepted(patches.NUMPY_ENTROPY, fresh_bits))
         stack.enter_context(intercepted([Patch(random.Random, "seed")], seed_python))
-        stack.enter_context(intercepted(SEED_FROM_SYSTEM, reseed_torch))
-        stack.enter_context(intercepted(SEED_GPU_FROM_SYSTEM, lambda _: seed_gpus(fresh_bits())))
-        stack.enter_context(intercepted(_SEEDERS, set_seed))
+        stack.enter_context(intercepted(patches.SEED_FROM_SYSTEM, reseed_torch))
+        stack.enter_context(
+            intercepted(patches.SEED_GPU_FROM_SYSTEM, lambda _: seed_gpus(fresh_bits()))
+        )
+        stack.enter_context(intercepted(_OTHER_SEEDERS + patches.MAKE_NUMPY_GENERATOR, set_seed))
+        stack.enter_context(intercepted(patches.SET_SEED, set_torch_seed))
         if overrides:
-            stack.enter_context(intercepted(_GLOBAL_SEEDERS + SET_GPU_SEED, mix_seed))
+            seeders = patches.SET_SEED + patches.SET_GPU_SEED + _OTHER_SEEDERS
+            stack.enter_context(intercepted(seeders, mix_seed))
         yield seeding
 
 
-def own_stream(seed: int) -> int:
-    """For a process that a command has started. Left unseeded, no two ranks would draw alike."""
-    ranks = [os.environ.get(name) for name in ("RANK", "LOCAL_RANK", "NODE_RANK", "SLURM_PROCID")]
-    return derive(seed, *ranks, multiprocessing.current_process().name)
+def own_stream(seed: int, claim_number: Callable[[str], int]) -> int:
+    """For a process that a command has started. Left unseeded, no two would draw alike."""
+    who = [*map(os.environ.get, _RANK_VARIABLES), multiprocessing.current_process().name]
+    script = os.path.basename(sys.argv[0])
+    return derive(seed, *who, script, claim_number(f"stream-{derive(*who, script)}"))
 
 
 @contextmanager

@@ -3,9 +3,10 @@
 import fcntl
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from pathlib import Path
 
 from ...core import records
@@ -21,7 +22,7 @@ class JobFolder:
 
     @staticmethod
     def create(path: Path, request: Request) -> "JobFolder":
-        for name in ("processes", "ranks", "answers", "drafts"):
+        for name in ("processes", "trainers", "answers", "drafts"):
             (path / name).mkdir()
         records.save(request, path / "request.json")
         return JobFolder(path)
@@ -41,15 +42,17 @@ class JobFolder:
             os.set_inheritable(lock, True)  # through exec
             fcntl.lockf(lock, fcntl.LOCK_EX)
 
-    def join_as_rank(self, rank: int) -> None:
-        (self.path / "ranks" / f"{os.getpid()}-{rank}").touch()
+    def join_as_trainer(self, rank: int | None) -> None:
+        """From now on, to end without an answer is to have died."""
+        (self.path / "trainers" / f"{os.getpid()}-{'' if rank is None else rank}").touch()
 
-    def claim_journal(self) -> bool:
-        """Only one process gets it."""
-        with suppress(FileExistsError):
-            (self.path / "journal").mkdir()
-            return True
-        return False
+    def claim_number(self, kind: str) -> int:
+        """From 0, in the order in which the processes of that kind ask."""
+        for number in count():
+            with suppress(FileExistsError):
+                (self.path / f"{kind}-{number}").mkdir()
+                break
+        return number
 
     def answer(self, answer: Answer, is_draft: bool = False) -> None:
         """A draft stands if its process ends before it has a better answer."""
@@ -68,10 +71,10 @@ class JobFolder:
         final = self.path / "answers" / f"{pid}.json"
         return records.load(Answer, final if final.exists() else self.path / "drafts" / final.name)
 
-    def ranks(self) -> dict[int, int]:
-        """By process id."""
-        names = (file.name.split("-") for file in (self.path / "ranks").iterdir())
-        return {int(pid): int(rank) for pid, rank in names}
+    def trainers(self) -> dict[int, int | None]:
+        """The rank of each process that has taken a step, if it has one."""
+        names = (file.name.split("-") for file in (self.path / "trainers").iterdir())
+        return {int(pid): int(rank) if rank else None for pid, rank in names}
 
     def is_alive(self, pid: int) -> bool:
         with open(self.path / "processes" / str(pid), "a") as lock:
@@ -83,11 +86,20 @@ class JobFolder:
 
     def kill(self) -> None:
         """All are stopped first, so that none sees another end and complains of it."""
-        for number in (signal.SIGSTOP, signal.SIGKILL):
-            for pid in self._living():
-                with suppress(ProcessLookupError):
-                    os.kill(pid, number)
-
-    def _living(self) -> Iterator[int]:
         pids = sorted(int(file.name) for file in (self.path / "processes").iterdir())
-        return filter(self.is_alive, pids)
+        pending, stopped = [*filter(self.is_alive, pids)], []
+        while pending:
+            if (pid := pending.pop(0)) not in stopped:
+                with suppress(OSError):
+                    os.kill(pid, signal.SIGSTOP)
+                    stopped.append(pid)
+                    pending += _children(pid)
+        for pid in stopped:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+
+def _children(pid: int) -> list[int]:
+    """Such as a shell's loop, which would start the next training. Only Linux lists them so."""
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    return [int(child) for file in files for child in file.read_text().split()]

@@ -15,8 +15,9 @@ from .answers import combine
 from .job import VARIABLE, JobFolder
 from .protocol import Answer, Request
 
+# A checkout leaves the path again, since its models/ would hide a user's.
 _BOOTSTRAP = (
-    "import sys; sys.path.append(sys.argv.pop(1)); "
+    "import sys; sys.path.append(sys.argv.pop(1)); import harness; sys.path.pop(); "
     f"from {__package__}.descendants import main; main()"
 )
 _POLL_SECONDS = 0.02
@@ -39,7 +40,7 @@ def run_watched(request: Request, environment: Mapping[str, str] | None = None) 
             finally:
                 has_ended.set()
         answers = [*map(job.answer_of, sorted(job.answered() | job.answered(drafts=True)))]
-        return combine(answers, status, dead_rank=supervision.result())
+        return combine(answers, status, dead=supervision.result())
 
 
 def _call(folder: Path, environment: Mapping[str, str]) -> int:
@@ -48,26 +49,29 @@ def _call(folder: Path, environment: Mapping[str, str]) -> int:
     return subprocess.run(command, env=environment, check=False).returncode
 
 
-def _supervise(job: JobFolder, has_ended: threading.Event) -> int | None:
-    """Kill the job once a process asks for that, or a rank dies. Return that rank."""
+def _supervise(job: JobFolder, has_ended: threading.Event) -> list[int | None]:
+    """Kill the job once a process asks for that, or a rank dies. Return the ranks of the dead."""
     read: set[int] = set()
     deadline = None
     while True:
-        ranks = job.ranks()
-        living = {pid for pid in ranks if job.is_alive(pid)}
+        is_over, trainers = has_ended.is_set(), job.trainers()
+        living = {pid for pid in trainers if job.is_alive(pid)}
         answered = job.answered()
-        if dead := ranks.keys() - living - answered:
+        dead = [trainers[pid] for pid in sorted(trainers.keys() - living - answered)]
+        if any(rank is not None for rank in dead):
             job.kill()
-            return min(ranks[pid] for pid in dead)
+            return dead
         if any(job.answer_of(pid).ends_job for pid in answered - read):
             _wait_for_ranks(job)
             job.kill()
-            return None
+            return []
         read = answered
-        if has_ended.is_set():  # rank 0 may itself have started the others
+        if is_over:  # rank 0 may itself have started the others
             deadline = deadline or time.monotonic() + _PATIENCE_SECONDS
-            if living <= answered or time.monotonic() > deadline:
-                return None
+            if all(trainers[pid] is None for pid in living - answered):
+                return dead
+            if time.monotonic() > deadline:
+                return dead
             time.sleep(_POLL_SECONDS)
         has_ended.wait(_POLL_SECONDS)
 

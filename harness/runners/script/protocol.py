@@ -4,8 +4,10 @@ import shlex
 from dataclasses import dataclass, field
 
 from ...core.diagnosis import Diagnosis
+from ...core.errors import UsageError
 from ...core.files import find_command
 from ...core.patch import Patch
+from ...core.wording import counted
 from ..files.tracking import Tracking
 
 
@@ -50,8 +52,26 @@ class Answer:
     sets_seed: bool = False
     refusal: str | None = None  # why it could not be started
     provenance: dict[str, str] = field(default_factory=dict)
+    trainings: int = 1  # that the command ran, each in one process or on several ranks
     # Of one process among a command's:
     rank: int | None = None
     is_first: bool = False  # it ran the script that was asked for
     ends_job: bool = False  # it waits to be killed, with all the others
     lost_contact: bool = False  # it crashed in a collective, so likely because another had
+
+    def check_trained(self, name: str) -> Diagnosis:
+        """Raises UsageError unless training failed, or took a step and came to its end."""
+        if self.refusal:
+            raise UsageError(self.refusal)
+        if self.diagnosis is None:
+            raise UsageError(
+                f"{name} crashed after {counted(self.steps, 'finite step')}, and no NaN or "
+                f"infinity was found to be the cause: {self.crash}"
+            )
+        if not self.diagnosis.failed and self.steps == self.skipped_steps == 0:
+            raise UsageError(
+                f"{name} never called backward(), so there was no step to watch. Give it the "
+                "arguments that make it train. A Python that it starts must keep PYTHONPATH and "
+                "NAN_HARNESS_JOB in its environment."
+            )
+        return self.diagnosis

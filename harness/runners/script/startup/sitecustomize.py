@@ -25,6 +25,8 @@ def _join_job(here: str) -> None:
         join_job()
     except Exception as error:
         print(f"nan-harness cannot watch {sys.executable}: {error!r}", file=sys.stderr)
+    finally:
+        sys.path.pop()  # a checkout's models/ would hide a user's
 
 
 _run_the_one_that_this_hides(os.path.dirname(__file__))
