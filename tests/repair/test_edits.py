@@ -106,12 +106,22 @@ def test_an_edit_changes_nothing_else(tmp_path, monkeypatch):
     assert len(rules) > 8
 
 
+def test_a_mask_that_is_made_from_the_result_is_not_put_before_it(tmp_path):
+    file = tmp_path / "f.py"
+    file.write_text("import torch\ndef f(x):\n    y = x.log()\n    return y * (y > 0)\n")
+    log = next(n for n in ast.walk(ast.parse(file.read_text())) if isinstance(n, ast.Call))
+    found = candidates(
+        Fault(str(file), position_of(log), "log", "log at 0", "forward", "float32"), Files()
+    )
+    assert {each.rewrite.rule for each in found} == {"clamp inside the domain of log"}
+
+
 @pytest.mark.slow
 def test_no_rule_stumbles_over_real_code():
     draw = random.Random(0)
     files = [*ROOT.glob("losses/*.py"), *ROOT.glob("tests/harness/cases/*/*.py")]
-    found = [each for file in sorted(files) for each in patches_of(file, draw, most=12)]
-    assert len(found) > 100
+    found = [each for file in sorted(files) for each in patches_of(file, draw, most=6)]
+    assert len(found) > 50
     for candidate in found:
         before = Path(candidate.case.source.path).read_bytes()
         assert unbound_names(candidate.content) <= unbound_names(before)

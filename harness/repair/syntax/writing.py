@@ -60,6 +60,8 @@ class _Writer:
         source, mentions = self._source, Counter(term.use for _, term in code.terms())
         for name, term in code.terms():
             use, is_here = term.use, at in source.enclosing(term.use)
+            if use is not at and use in source.enclosing(at):  # it is computed from the result
+                raise Unwritable
             if use in self._names or self._is_later(use, at):
                 continue
             is_repeated = mentions[use] > 1 or not is_here
