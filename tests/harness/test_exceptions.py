@@ -88,7 +88,7 @@ NAN = torch.full((2,), torch.nan)
 
 SCORES = [
     (lambda: torch.multinomial(NAN + 1, 1), True),
-    (lambda: torch.distributions.Normal(NAN + 1, 1), True),
+    (lambda: torch.distributions.Normal(NAN + 1, 1, validate_args=True), True),
     (lambda: int(NAN.numpy()[0]), True),
     (lambda: NAN @ torch.ones(3), False),
     (lambda: torch.load("nan/finite.pt"), False),
