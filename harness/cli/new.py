@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ from ..sweep.planning.catalog import Catalog
 from .explain import program_of
 
 _SEED_OPTION = re.compile(r"(-*|.*\.)seed")
+# As torchrun and accelerate spell them.
+_PORT_OPTION = re.compile(r"--(master.port|main_process_port)")
+_RANKS_OPTION = re.compile(r"--(nproc.per.node|num_processes)")
 _PLAIN = re.compile(r"[\w./=+-]*[\w./=+]", re.ASCII)
 
 
@@ -49,18 +53,28 @@ def run(options: Namespace) -> int:
 
 def script_keys(program: Program) -> dict[str, Any]:
     """Those of a scenario that runs it, on the sweep's seeds if it takes a seed."""
-    args = list(program.args)
-    for index, word in enumerate(args):
-        option, _, value = word.partition("=")
-        if _SEED_OPTION.fullmatch(option):
-            if value.isdecimal():
-                args[index] = f"{option}={{seed}}"
-            elif option == word and "".join(args[index + 1 : index + 2]).isdecimal():
-                args[index + 1] = "{seed}"
+    args, _ = _with_placeholder(program.args, _SEED_OPTION, "{seed}")
+    args, _ = _with_placeholder(args, _PORT_OPTION, "{port}")
+    _, ranks = _with_placeholder(args, _RANKS_OPTION, "")
     command = ["python", "-m"] * program.is_module + [program.script]
     if program.is_module or program.is_command:
-        return {"command": command, "args": args}
+        return {"command": command, "args": args} | ({"gpus": ranks} if ranks else {})
     return {"script": os.path.normpath(program.script), "args": args}
+
+
+def _with_placeholder(
+    words: Sequence[str], option: re.Pattern[str], placeholder: str
+) -> tuple[list[str], int | None]:
+    """In place of the option's whole number, which is returned too."""
+    args, number = list(words), None
+    for index, word in enumerate(words):
+        name, _, value = word.partition("=")
+        following = "".join(words[index + 1 : index + 2])
+        if option.fullmatch(name) and value.isdecimal():
+            args[index], number = f"{name}={placeholder}", int(value)
+        elif option.fullmatch(word) and following.isdecimal():
+            args[index + 1], number = placeholder, int(following)
+    return args, number
 
 
 def _as_yaml(word: str) -> str:

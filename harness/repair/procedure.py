@@ -1,7 +1,7 @@
 """The whole of `fix`: diagnose, search, and with seeds sweep and search on."""
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,6 +10,7 @@ from ..core.errors import UsageError
 from ..core.patch import Change
 from ..core.runs import RunSpec
 from ..core.wording import counted
+from ..store.model import Run
 from ..sweep.launching.supervisor import Listener as SweepListener
 from .attempts import Attempt, Training
 from .files import Files
@@ -98,10 +99,12 @@ class _Procedure:
         """Return why there is no verified patch, if something fails."""
         state = self.outcome.last
         if not state.attempt.has_failed:
-            failed = (
-                [run for run in self._sweep("", ()).before if run.failed] if self._pairing else []
-            )
-            if not failed:
+            if not self._pairing:
+                return None
+            before = self._sweep("", ()).before
+            if not (failed := [run for run in before if run.failed]):
+                if lost := _lost(before, len(self._pairing.seeds)):
+                    raise UsageError(f"no seed failed, but {lost}")
                 return None
             training, state = self._at_seed(failed[0].seed, state)
             self.outcome = replace(self.outcome, first=state.attempt, seed=training.seed)
@@ -119,7 +122,9 @@ class _Procedure:
                 return None
             pairs = self._sweep(mended.files.diff(), mended.changes)
             if not (failed := [run for run in pairs.after if run.failed]):
-                return _objection(pairs, len(self._pairing.seeds))
+                return _objection(
+                    pairs, len(self._pairing.seeds), mended.attempt.answer.skipped_steps > 0
+                )
             training, state = self._at_seed(failed[0].seed, mended)
         return f"After {MOST_SWEEPS} sweeps, the limit, it still fails on seed {training.seed}."
 
@@ -142,34 +147,34 @@ class _Procedure:
         return spec, state
 
 
-def _objection(pairs: Pairs, seeds: int) -> str | None:
+def _objection(pairs: Pairs, seeds: int, has_routine_skips: bool) -> str | None:
     """To a sweep in which no patched run failed."""
-    if lost := seeds - sum(run.is_counted for run in pairs.after):
-        reason = next((run.tags["reason"] for run in pairs.after if "reason" in run.tags), "")
-        return f"With the patch, {counted(lost, 'run')} did not get to the end. {reason}".strip()
+    if lost := _lost(pairs.after, seeds):
+        return f"With the patch, {lost}"
     was_fine = {run.seed for run in pairs.before if run.outcome != "stalled"}
     stalled = sum(run.outcome == "stalled" and run.seed in was_fine for run in pairs.after)
     if stalled > _STALLS_TOLERATED * seeds:
         return f"With the patch, {stalled} of {seeds} seeds stay finite but do not learn."
-    damaged = [run for run in pairs.after if {*run.warnings} - {"skipped_steps"}]
+    # A loss scaler skips steps in most runs. Where it does not, a skip is the fault, still there.
+    routine = {"skipped_steps"} if has_routine_skips else set()
+    damaged = [run for run in pairs.after if {*run.warnings} - routine]
     if len(damaged) > _STALLS_TOLERATED * seeds:
         return f"With the patch, {len(damaged)} of {seeds} seeds warn: {damaged[0].warnings[0]}."
     return None
 
 
+def _lost(runs: Sequence[Run], seeds: int) -> str | None:
+    if lost := seeds - sum(run.is_counted for run in runs):
+        reason = next((run.tags["reason"] for run in runs if "reason" in run.tags), "")
+        return f"{counted(lost, 'run')} did not get to the end. {reason}".strip()
+    return None
+
+
 def _check_trained(first: Attempt) -> None:
-    answer = first.answer
-    if answer.refusal:
-        raise UsageError(answer.refusal)
-    if first.has_failed:
-        return
-    if answer.diagnosis is None:
+    if not first.has_failed:
+        first.answer.check_trained("the training")
+    if (count := first.answer.trainings) > 1:
         raise UsageError(
-            f"the training crashed after {counted(answer.steps, 'finite step')}, and no NaN or "
-            f"infinity was found to be the cause: {answer.crash}. `explain` shows its traceback."
-        )
-    if answer.steps == answer.skipped_steps == 0:
-        raise UsageError(
-            "the command never called backward(), so there was no step to watch. Give it the "
-            "arguments that make it train."
+            f"the command trains in {count} processes that are no ranks of one job, so a patch "
+            "cannot be judged by one of them. Give `fix` the command of the one that fails."
         )

@@ -233,3 +233,26 @@ def test_the_earliest_origin_speaks_for_the_job():
 
 def test_long_lists_of_ranks_are_ranges():
     assert named_ranks([0, 1, *range(3, 64), 70]) == "ranks 0, 1, 3-63, 70"
+
+
+def test_a_scenario_from_torchrun_gets_its_gpus_and_a_port_of_its_own(cli):
+    cli.ok("new", "job", "--from", *TORCHRUN, "--master-port=29500", PLAIN, "ddp", "none")
+    written = Path("scenario/job.yaml").read_text()
+    assert "\ngpus: 3\n" in written
+    assert '"--master-port={port}"' in written
+
+
+@pytest.mark.slow
+def test_fix_patches_a_sharded_job(cli, forked_scripts):
+    for name in ("plain.py", "model.py"):
+        text = (JOBS / name).read_text().replace("tests.harness.ranks.", "")
+        Path(name).write_text(text.replace("/store", "/store-{os.getppid()}"))
+    done = cli(
+        "fix", "--yes", "--json", "fix.json", "plain.py", "fsdp", "backward", "--spawn", "fork"
+    )
+    (change,) = json.loads(Path("fix.json").read_text())["changes"]
+    assert (done.status, change["file"], change["line"]) == (
+        0,
+        "model.py",
+        origin_of("backward")[2],
+    )
