@@ -41,7 +41,6 @@ class Fault:
     kernel: str = ""
     argument: float | None = None  # the operand that was out of range, at the first bad element
     is_in_library: bool = False
-    is_in_numpy: bool = False
     seen: tuple[Seen, ...] = ()  # in the order in which they were computed
 
 

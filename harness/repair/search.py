@@ -9,6 +9,7 @@ from typing import Protocol
 from ..core.diagnosis_text import headline
 from ..core.patch import Change, Drift
 from ..core.wording import counted, listed
+from ..tracing.kinds import Kind
 from . import judging
 from .attempts import Attempt, Training, attempt
 from .candidates import Candidate, candidates
@@ -114,7 +115,7 @@ class Search:
                 )
             elif mended := self._follow(training, state, candidate, change, reject):
                 return mended
-        is_data = fault.kind == "bad data"
+        is_data = fault.kind == Kind.BAD_DATA.value
         none_works = f"Of {counted(len(found), 'candidate')}, none works."
         return self._give_up(state, judging.without_candidates(fault) if is_data else none_works)
 

@@ -65,7 +65,6 @@ class Examination:
             birth.moment.kernel,
             argument.value if argument else None,
             birth.site.is_in_library,
-            birth.outside is not None,
             tuple(each.seen for each in kept),
         )
         values = {at: value for at, each in enumerate(kept) for value in each.values}
