@@ -1,20 +1,16 @@
 """Why an op failed and what to type, in terms of the values that it was given."""
 
-import ast
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
 from .births import Birth, Operand, Outside
 from .course import Course
-from .kinds import BOUNDED, LOGS, POWERS, Kind, argument_of, in_float64, largest_of
-from .ops import is_whole_call
-from .values import dtype_name
+from .kinds import BOUNDED, LOGS, Kind, in_float64, largest_of
+from .phrases import Phrases
 
-_HALVES = torch.float16, torch.bfloat16
 _CASTS = "to_copy", "copy"
 # Their usual fix holds for any call of torch, and not only for a single op.
 _FOR_WHOLE_CALLS = Kind.ROOT_AT_ZERO, Kind.MASKED_BRANCH, Kind.SINGULAR_MATRIX
@@ -27,7 +23,7 @@ class Advice(NamedTuple):
 
 
 def advise(birth: Birth, kind: Kind, course: Course) -> Advice:
-    case = _Case(birth, course)
+    case = Phrases(birth, course)
     advice = _ADVICE[kind](case)
     site = birth.site
     if advice.goal and site.is_in_library:
@@ -36,92 +32,6 @@ def advise(birth: Birth, kind: Kind, course: Course) -> Advice:
     if advice.goal and case.is_composite and kind not in _FOR_WHOLE_CALLS:
         return advice._replace(fix=f"Change what {site.op} is given: {advice.goal}.")
     return advice
-
-
-@dataclass(frozen=True)
-class _Case:
-    """A birth, as the words that advice is made of."""
-
-    birth: Birth
-    course: Course
-
-    @property
-    def op(self) -> str:
-        return self.birth.moment.site.op
-
-    @property
-    def is_derivative(self) -> bool:
-        return self.birth.moment.phase == "backward"
-
-    @property
-    def is_composite(self) -> bool:
-        """Whether the operands are ones that torch made within the user's call."""
-        if self.is_derivative:
-            return self.op not in {*LOGS, *BOUNDED, *POWERS, "div", "reciprocal", "mul", "exp"}
-        return not is_whole_call(self.birth.moment.kernel, self.op)
-
-    @property
-    def function(self) -> str:
-        """The one whose argument was out of range."""
-        return self.op if self.is_derivative else self.birth.moment.kernel
-
-    @property
-    def dtype(self) -> str:
-        return dtype_name(self.birth.whole.dtype)
-
-    @property
-    def limits(self) -> torch.finfo:
-        return torch.finfo(self.birth.whole.dtype)
-
-    @property
-    def is_half(self) -> bool:
-        return self.birth.whole.dtype in _HALVES
-
-    @property
-    def tiny(self) -> str:
-        """An epsilon that the dtype can hold, and whose reciprocal it can."""
-        return "1e-4" if self.birth.whole.dtype is torch.float16 else "1e-8"
-
-    @property
-    def value(self) -> float | None:
-        argument = argument_of(self.birth)
-        return argument.value if argument else None
-
-    @property
-    def x(self) -> str:
-        """The argument, as something to call a method on."""
-        argument = argument_of(self.birth)
-        label = self.birth.background.label if self.is_derivative else argument and argument.label
-        return _as_receiver(label) if label else "x"
-
-    def is_at(self, otherwise: str) -> str:
-        return otherwise if self.value is None else f"{self.value:.6g}"
-
-    def clamped(self) -> str:
-        """The argument, kept just inside the function's domain."""
-        low, high = LOGS.get(self.function) or BOUNDED.get(self.function) or (0, math.inf)
-        bounds = [f"min={low:g} + 1e-6" if low else f"min={self.tiny}"]
-        bounds += [f"max={high:g} - 1e-6"] * math.isfinite(high)
-        widened = ".float()" * (self.is_half and (low != 0 or math.isfinite(high)))
-        return f"`{self.x}{widened}.clamp({', '.join(bounds)})`"
-
-    def rounding(self) -> str:
-        """How a guard near 1 is lost."""
-        if not (self.is_half and abs(self.value or 0) == 1):
-            return ""
-        return (
-            f" In {self.dtype}, all within {self.limits.eps / 4:.1g} of 1 rounds to 1, even a "
-            "guard such as 1 - 1e-6. So use float32 from before the guard, outside autocast."
-        )
-
-
-def _as_receiver(label: str) -> str:
-    try:
-        node = ast.parse(label, mode="eval").body
-    except SyntaxError:  # the name of a weight, such as 0.bias
-        return label
-    is_atom = isinstance(node, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
-    return label if is_atom else f"({label})"
 
 
 def _named(operand: Operand) -> str:
@@ -146,7 +56,7 @@ def _made_in_numpy(outside: Outside, course: Course) -> Advice:
     return Advice(why, fix)
 
 
-def _bad_data(case: _Case) -> Advice:
+def _bad_data(case: Phrases) -> Advice:
     if case.birth.outside:
         return _made_in_numpy(case.birth.outside, case.course)
     if case.birth.moment.kernel == "load":
@@ -163,7 +73,7 @@ def _bad_data(case: _Case) -> Advice:
     )
 
 
-def _uninitialised(case: _Case) -> Advice:
+def _uninitialised(case: Phrases) -> Advice:
     return Advice(
         "The tensor was allocated without values, and read before all of it was written.",
         "Initialise it, or allocate it with torch.zeros.",
@@ -171,7 +81,7 @@ def _uninitialised(case: _Case) -> Advice:
     )
 
 
-def _constant(case: _Case) -> Advice:
+def _constant(case: Phrases) -> Advice:
     number = next(
         (x for x in case.birth.numbers.values() if not math.isfinite(x)), case.birth.value
     )
@@ -195,7 +105,7 @@ def _constant(case: _Case) -> Advice:
     )
 
 
-def _masked_row(case: _Case) -> Advice:
+def _masked_row(case: Phrases) -> Advice:
     return Advice(
         "Every entry of a row is -inf, so its softmax is 0/0.",
         f"Leave each row one unmasked entry, or mask with `torch.finfo(torch.{case.dtype}).min`.",
@@ -204,7 +114,7 @@ def _masked_row(case: _Case) -> Advice:
     )
 
 
-def _masked_branch(case: _Case) -> Advice:
+def _masked_branch(case: Phrases) -> Advice:
     return Advice(
         "The forward pass discarded a non-finite value, but the backward pass still multiplies it "
         "by a zero gradient, which gives NaN.",
@@ -214,7 +124,7 @@ def _masked_branch(case: _Case) -> Advice:
     )
 
 
-def _infinite_arithmetic(case: _Case) -> Advice:
+def _infinite_arithmetic(case: Phrases) -> Advice:
     return Advice(
         "An infinite operand met 0 or another infinity, and the result is undefined.",
         "Leave the infinite entries out before this op, as with `torch.where(x.isfinite(), x, "
@@ -223,7 +133,7 @@ def _infinite_arithmetic(case: _Case) -> Advice:
     )
 
 
-def _empty_reduction(case: _Case) -> Advice:
+def _empty_reduction(case: Phrases) -> Advice:
     if "nll_loss" in case.birth.moment.kernel:
         return Advice(
             "No target counts: all are `ignore_index`, or have no weight. So the mean is 0/0.",
@@ -244,7 +154,7 @@ def _empty_reduction(case: _Case) -> Advice:
     )
 
 
-def _epsilon_underflow(case: _Case) -> Advice:
+def _epsilon_underflow(case: Phrases) -> Advice:
     return Advice(
         "The divisor is 0 in float16, where an epsilon under 6e-8 and small squares round to 0.",
         f"Give {case.op.removesuffix('.step')} an epsilon that float16 can hold, such as "
@@ -252,7 +162,7 @@ def _epsilon_underflow(case: _Case) -> Advice:
     )
 
 
-def _division(case: _Case) -> Advice:
+def _division(case: Phrases) -> Advice:
     why, caution = "The divisor is 0.", ""
     if math.isnan(case.birth.value):
         why = "The dividend and the divisor are both 0."
@@ -269,7 +179,7 @@ def _division(case: _Case) -> Advice:
     )
 
 
-def _log_at_zero(case: _Case) -> Advice:
+def _log_at_zero(case: Phrases) -> Advice:
     what = "slope" if case.is_derivative else "value"
     at = "exactly 0" if not case.value else f"exactly {case.value:g}, which takes the log of 0"
     return Advice(
@@ -281,7 +191,7 @@ def _log_at_zero(case: _Case) -> Advice:
     )
 
 
-def _root_at_zero(case: _Case) -> Advice:
+def _root_at_zero(case: Phrases) -> Advice:
     fix = f"Put an epsilon under the root, not beside it: give it `{case.x} + {case.tiny}`."
     if case.op not in ("sqrt", "rsqrt", "pow"):
         squares = "x.var()" if case.op == "std" else "x.square().sum(-1)"
@@ -295,7 +205,7 @@ def _root_at_zero(case: _Case) -> Advice:
     )
 
 
-def _domain_edge(case: _Case) -> Advice:
+def _domain_edge(case: Phrases) -> Advice:
     return Advice(
         f"The argument of {case.function} is exactly {case.is_at('at the end of its domain')}, "
         f"where the {'slope' if case.is_derivative else 'value'} is infinite.",
@@ -304,7 +214,7 @@ def _domain_edge(case: _Case) -> Advice:
     )
 
 
-def _outside_domain(case: _Case) -> Advice:
+def _outside_domain(case: Phrases) -> Advice:
     low, high = LOGS.get(case.function) or BOUNDED.get(case.function) or (0, math.inf)
     domain = f"below {low:g}" if math.isinf(high) else f"outside [{low:g}, {high:g}]"
     function = "a fractional power" if case.function == "pow" else case.function
@@ -316,7 +226,7 @@ def _outside_domain(case: _Case) -> Advice:
     )
 
 
-def _singular_matrix(case: _Case) -> Advice:
+def _singular_matrix(case: Phrases) -> Advice:
     if case.op.removeprefix("linalg_") in ("svd", "eig", "eigh") and case.is_derivative:
         return Advice(
             "Two of the matrix's eigenvalues or singular values are equal, or one is 0, and the "
@@ -331,7 +241,7 @@ def _singular_matrix(case: _Case) -> Advice:
     )
 
 
-def _no_alignment(case: _Case) -> Advice:
+def _no_alignment(case: Phrases) -> Advice:
     return Advice(
         "CTC finds no alignment for a target that needs more frames than its input has, with one "
         "more for each repeated label. Its loss is then infinite.",
@@ -339,7 +249,7 @@ def _no_alignment(case: _Case) -> Advice:
     )
 
 
-def _overflow(case: _Case) -> Advice:
+def _overflow(case: Phrases) -> Advice:
     birth, exact, largest = case.birth, in_float64(case.birth), largest_of(case.birth)
     limit = f"{case.dtype}, which ends at {case.limits.max:.5g}"
     what = f"The gradient through {case.op}" if case.is_derivative else "The result"
@@ -377,7 +287,7 @@ def _overflow(case: _Case) -> Advice:
     return Advice(why, f"{fix[0].upper()}{fix[1:]}.{rate}", ", or ".join(goals) or None)
 
 
-def _divergence(case: _Case) -> Advice:
+def _divergence(case: Phrases) -> Advice:
     return Advice(
         f"Training diverged: {case.course.blow_up}. {case.op} is only where {case.dtype} ran out.",
         f"{case.course.lower_rate()}. Warm it up, normalise the inputs, and clip with "
@@ -385,14 +295,14 @@ def _divergence(case: _Case) -> Advice:
     )
 
 
-def _unknown(case: _Case) -> Advice:
+def _unknown(case: Phrases) -> Advice:
     return Advice(
         f"The op gave {case.birth.value:g} from finite operands, in no pattern that is known here.",
         "Try the op alone on the operands shown: `--save DIR` writes a script that does.",
     )
 
 
-_ADVICE: dict[Kind, Callable[[_Case], Advice]] = {
+_ADVICE: dict[Kind, Callable[[Phrases], Advice]] = {
     Kind.BAD_DATA: _bad_data,
     Kind.UNINITIALISED: _uninitialised,
     Kind.CONSTANT: _constant,
