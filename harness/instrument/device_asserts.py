@@ -4,9 +4,8 @@ After such an assert no tensor on the GPU can be read. So the few ops that asser
 are checked first, at one GPU sync a call, and a bad call raises what it would on the CPU.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -34,13 +33,18 @@ def raising_before_asserts() -> Iterator[None]:
     ops = [] if _blocks else _ASSERTING_OPS
     _blocks += 1
     try:
-        with internals.before_kernels({op: partial(_check, op) for op in ops}):
+        with internals.around_kernels(ops, _checked):
             yield
     finally:
         _blocks -= 1
 
 
-def _check(op: Any, *args: Any, **kwargs: Any) -> None:
+def _checked(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    _check(op, args)
+    return kernel(*args, **kwargs)
+
+
+def _check(op: Any, args: tuple[Any, ...]) -> None:
     read = args[1:] if op is _aten.bernoulli_.Tensor else args
     on_device = [arg for arg in read if isinstance(arg, Tensor) and arg.device.type == _DEVICE_TYPE]
     if not on_device or internals.is_capturing_cuda_graph():

@@ -1,7 +1,7 @@
 """Every use of torch's private interface, but for the patches. Each one has a test."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -88,17 +88,17 @@ def unobserved() -> Iterator[None]:
 
 
 @contextmanager
-def before_kernels(hooks: Mapping[Any, Callable[..., None]]) -> Iterator[None]:
-    """Give each aten op's arguments to its hook just before its kernel runs, whoever calls it."""
+def around_kernels(ops: Iterable[Any], wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Run these aten ops as `wrapper(op, kernel, *args, **kwargs)`, whoever calls them."""
+    # The last stop before a device's kernel, which is thus still free for others to replace.
     key = torch._C.DispatchKey.BackendSelect
     below = torch._C._dispatch_keyset_full_after(key)
 
     def run(op: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
-        hooks[op](*args, **kwargs)
-        return op.redispatch(keys & below, *args, **kwargs)
+        return wrapper(op, partial(op.redispatch, keys & below), *args, **kwargs)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for op in hooks:
+        for op in ops:
             library.impl(op, partial(run, op), key.name, with_keyset=True)
         yield
 

@@ -153,9 +153,9 @@ def test_only_the_backward_of_attention_runs_in_strict_mode():
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         with replaced_kernels(**{f"{CPU_ATTENTION}_backward": backward}):
-            expected, library = gradient(), strict_within([f"{CPU_ATTENTION}_backward"])
-            assert torch.equal(gradient(), expected)
-            library._destroy()
+            expected = gradient()
+            with strict_within([f"{CPU_ATTENTION}_backward"]):
+                assert torch.equal(gradient(), expected)
         assert seen == [True, False]
         assert torch.is_deterministic_algorithms_warn_only_enabled()
     finally:

@@ -30,17 +30,16 @@ def asserting_cpu(monkeypatch):
     """CPU kernels that assert as CUDA's do: nothing is raised there, and the device is lost."""
     monkeypatch.setattr(device_asserts, "_DEVICE_TYPE", "cpu")
     kernels = []
-    real = device_asserts.internals.before_kernels
+    checked = device_asserts._checked
 
-    def after(hook):
-        def call(*args, **kwargs):
-            hook(*args, **kwargs)
+    def spied(op, kernel, *args, **kwargs):
+        def noted(*args, **kwargs):
             kernels.append(any(t.isnan().any() for t in args if isinstance(t, torch.Tensor)))
+            return kernel(*args, **kwargs)
 
-        return call
+        return checked(op, noted, *args, **kwargs)
 
-    spied = lambda hooks: real({op: after(hook) for op, hook in hooks.items()})  # noqa: E731
-    monkeypatch.setattr(device_asserts.internals, "before_kernels", spied)
+    monkeypatch.setattr(device_asserts, "_checked", spied)
     return kernels
 
 
