@@ -18,12 +18,11 @@ from ..store.location import Location
 from ..store.reader import Reader
 from ..sweep.planning.catalog import Catalog
 from ..sweep.planning.overrides import parse_seeds
-from ..sweep.planning.patches import check_patch
+from ..sweep.replaying import spec_of
 from .explain import program_of
 from .new import script_keys, uninterpolated
 from .output import check_writable, say
 from .progress import Display
-from .replay import spec_of
 
 if TYPE_CHECKING:
     from ..repair.attempts import Training
@@ -89,7 +88,6 @@ def _of_run(options: Namespace, seeds: list[int]) -> tuple["Training", "Pairing 
     if not stored.failed:
         raise UsageError(f"run {stored.id} is {stored.outcome}. Give one that is nonfinite.")
     spec = spec_of(reader, stored, options.config_dir)
-    check_patch(spec.config, spec.variant, Path(spec.file), spec.import_roots)
     if not seeds:
         return spec, None
     from ..repair.pairing import Pairing

@@ -1,23 +1,11 @@
 """`replay`: repeat a stored run's failing step."""
 
-import tempfile
 from argparse import Namespace
-from dataclasses import replace
-from importlib.metadata import version
-from pathlib import Path
 
-from ..core import artifacts
-from ..core.diagnosis import Diagnosis
-from ..core.errors import UsageError, describe, unknown
-from ..core.files import make_importable
-from ..core.runs import RunSpec
-from ..core.wording import counted, listed
-from ..runners.patching import patched
+from ..core.errors import UsageError
 from ..store.location import Location
-from ..store.model import Run
 from ..store.reader import Reader
-from ..sweep.freshness import changes_since, relocated
-from ..sweep.planning.patches import check_patch
+from ..sweep.replaying import replay, spec_of
 from .output import check_writable, conclude, prepare_folder, say
 
 
@@ -29,115 +17,6 @@ def run(options: Namespace) -> int:
         say(f"Run {options.run_id} has been replaced by {stored.id}, which repeated it.")
     if not stored.is_counted:
         raise UsageError(f"run {stored.id} is {stored.outcome}, so it has no step to replay.")
-    spec = spec_of(reader, stored, options.config_dir)
-    if options.variant and options.variant not in spec.config["variants"]:
-        raise UsageError(unknown("variant", options.variant, spec.config["variants"]))
-    chosen = replace(spec, variant=options.variant or spec.variant)
-    check_patch(spec.config, chosen.variant, Path(spec.file), spec.import_roots)
-    say(
-        f"The stored run, {spec.scenario} {spec.variant} seed {spec.seed}, ended {stored.outcome}. "
-        f"Replaying it with {chosen.variant}..."
-    )
-    _warn_of_changes(spec, stored, reader)
-
+    spec = spec_of(reader, stored, options.config_dir, options.variant)
     folder = prepare_folder(options.save) if options.save else None
-    if chosen.effective.program:
-        diagnosis = _replay_script(chosen, stored, folder)
-    elif stored.failed:
-        with patched(chosen.patch):
-            diagnosis = _replay_step(chosen, stored, reader, folder)
-    else:
-        recorded = reader.diagnosis(stored) if chosen.variant == spec.variant else None
-        diagnosis = (recorded or Diagnosis(failed=False)).noting(
-            "The run stayed finite: no step was stored."
-        )
-    if stored.failed and chosen.variant != spec.variant:
-        is_same_step = reader.artifact(stored, artifacts.SNAPSHOT) is not None
-        diagnosis = diagnosis.noting(_comparison(diagnosis, chosen.variant, stored, is_same_step))
-    return conclude(diagnosis, options.json, options.save)
-
-
-def _comparison(diagnosis: Diagnosis, variant: str, stored: Run, is_same_step: bool) -> str:
-    step = stored.onset_step
-    if is_same_step:
-        return f"{variant} {'does not cure' if diagnosis.failed else 'cures'} step {step}."
-    fate = f"fails at step {diagnosis.step}" if diagnosis.failed else f"gets past step {step}"
-    return f"Trained from the same seed, and so on weights of its own, {variant} {fate}."
-
-
-def spec_of(reader: Reader, stored: Run, config_dir: Path | None) -> RunSpec:
-    spec = reader.spec(stored)
-    if spec is None:
-        raise UsageError(
-            f"the artifacts of run {stored.id} are missing. Keep mlruns/ beside the database, or "
-            f"repeat the run: {stored.tags.get('command')}"
-        )
-    return relocated(spec, config_dir)
-
-
-def _warn_of_changes(spec: RunSpec, stored: Run, reader: Reader) -> None:
-    if changes := changes_since(reader, [stored], spec.import_roots, str(Path.cwd())):
-        say(
-            f"warning: the scenario's data or code has changed since this run ({listed(changes)}), "
-            "so the result may differ."
-        )
-    then = stored.tags.get("version.torch", "").partition("+")[0]
-    if then != (now := version("torch").partition("+")[0]):
-        say(f"warning: this run used torch {then}, and this is {now}, so the result may differ.")
-
-
-def _replay_script(spec: RunSpec, stored: Run, folder: Path | None) -> Diagnosis:
-    from ..runners.script.process import run_watched
-    from ..runners.script.run import environment_for, request_for
-
-    with tempfile.TemporaryDirectory(prefix="nan-harness-") as run_dir:
-        request = replace(
-            request_for(spec, Path(run_dir)), evidence=str(folder) if folder else None
-        )
-        answer = run_watched(request, environment_for(spec, Path(run_dir)))
-    if answer.traceback:
-        say(answer.traceback)
-    diagnosis = answer.check_trained(request.script)
-    if not diagnosis.failed and answer.steps <= (stored.onset_step or 0):
-        raise UsageError(
-            f"{request.script} ended after {counted(answer.steps, 'step')}, so it did not come to "
-            f"step {stored.onset_step}. Remove any checkpoint that it resumes from."
-        )
-    return diagnosis.noting("A script keeps no single step, so it ran again from its seed.")
-
-
-def _replay_step(spec: RunSpec, stored: Run, reader: Reader, folder: Path | None) -> Diagnosis:
-    import torch
-
-    from ..replay.reproducer import save_evidence
-    from ..runners.task import postmortem, snapshots
-
-    make_importable(spec.import_roots)
-    if spec.device == "cuda" and not torch.cuda.is_available():
-        say("warning: this run used a GPU, and there is none here, so the result may differ.")
-        spec = replace(spec, device="cpu")
-    before = reader.diagnosis(stored)
-    file = reader.artifact(stored, artifacts.SNAPSHOT)
-    try:
-        if file is None:
-            say("No single step is stored for this run, so it is trained again from its seed.")
-            with tempfile.TemporaryDirectory(prefix="nan-harness-") as scratch:
-                unkept = Path(scratch, artifacts.SNAPSHOT)
-                finding = postmortem.from_seed(spec, stored.onset_step or 0, unkept)
-        else:
-            draws_anew = bool(before and before.blames_data and spec.variant != stored.variant)
-            finding = postmortem.from_snapshot(spec, file, draws_anew)
-    except snapshots.Mismatch as error:
-        raise UsageError(f"the stored weights do not fit {spec.variant}: {error}.") from error
-    except UsageError:
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"the step could not be run: {describe(error)}. If the scenario's code has moved, "
-            "give its folder with --config-dir."
-        ) from error
-    if folder:
-        save_evidence(finding, folder)
-    # The stored step holds bad data, but not the making of it, which the sweep saw.
-    is_same_data = file and before and before.blames_data and finding.diagnosis.blames_data
-    return before if before and is_same_data else finding.diagnosis
+    return conclude(replay(reader, stored, spec, folder, say), options.json, options.save)
