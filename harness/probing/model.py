@@ -10,7 +10,7 @@ class Region:
     """A stretch of inputs, with both ends, on which a value or a gradient is wrong."""
 
     quantity: str  # value or gradient
-    problem: str  # non-finite or inaccurate
+    problem: str  # non-finite, inaccurate, or unchecked where the reference is not finite
     low: float
     high: float
 
@@ -36,9 +36,11 @@ class Trace:
     @property
     def findings(self) -> list[str]:
         spans: dict[str, list[str]] = {}
-        for region in sorted(self.regions, key=lambda region: region.problem, reverse=True):
+        for region in sorted(self.regions, key=lambda region: region.problem != "non-finite"):
             spans.setdefault(f"{region.quantity} {region.problem}", []).append(region.span)
         found = [f"{what} {', '.join(where)}" for what, where in spans.items()]
+        if any(region.problem == "unchecked" for region in self.regions):
+            found.append("unchecked means finite, where the reference is not")
         return found or [self.unsupported or "finite and accurate"]
 
 

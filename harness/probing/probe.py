@@ -89,6 +89,7 @@ def _trace(
         for problem, holds, bridge in [
             ("non-finite", partial(_is_non_finite, op, index), 0),
             ("inaccurate", partial(_is_inaccurate, op, truth, index), _BRIDGE),
+            ("unchecked", partial(_is_unchecked, op, truth, index), 0),
         ]:
             regions += [Region(quantity, problem, *span) for span in spans(holds, inputs, bridge)]
     return Trace(
@@ -114,3 +115,7 @@ def _is_inaccurate(op: Function, truth: Function, index: int, inputs: Tensor) ->
     tolerance = max(_LEAST_TOLERANCE, 4 * torch.finfo(inputs.dtype).eps)
     is_close = torch.isclose(found, true, rtol=tolerance, atol=_NEGLIGIBLE)
     return found.isfinite() & true.isfinite() & ~is_close
+
+
+def _is_unchecked(op: Function, truth: Function, index: int, inputs: Tensor) -> Tensor:
+    return ~_is_non_finite(op, index, inputs) & _is_non_finite(truth, index, inputs.double())
