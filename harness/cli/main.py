@@ -94,7 +94,7 @@ def _sweep_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Hydra overrides")
-    _add_config_dir(parser)
+    _add_config_dir(parser, "append")  # a run of `fix` has two: its own, and the scenario's
     parser.add_argument("--cfg", choices=["job"], help="print the resolved scenario; run nothing")
     parser.add_argument("--expect", metavar="SETTINGS", help="warn if the fingerprint is another")
     parser.add_argument("-m", "--multirun", action="store_true", help=argparse.SUPPRESS)
@@ -171,7 +171,12 @@ def _command_parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _add_config_dir(parser: argparse.ArgumentParser) -> None:
+def _add_config_dir(parser: argparse.ArgumentParser, action: str = "store") -> None:
     parser.add_argument(
-        "--config-dir", "-cd", type=Path, metavar="DIR", help="also read DIR/scenario/*.yaml"
+        "--config-dir",
+        "-cd",
+        action=action,
+        type=Path,
+        metavar="DIR",
+        help="also read DIR/scenario/*.yaml",
     )

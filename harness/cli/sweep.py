@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def run(options: Namespace) -> int:
-    catalog = Catalog.discover(options.config_dir)
+    catalog = Catalog.discover(*options.config_dir or [])
     location = Location.current()
     for key, _, value in (word.partition("=") for word in options.overrides):
         for name in NAME.findall(value) if key == "scenario" else []:

@@ -1,6 +1,7 @@
 """`fix`, from the command line to the patched files."""
 
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -159,7 +160,11 @@ def test_labels_that_the_script_masks_are_no_bad_data(folder, cli):
 
 @pytest.mark.slow
 def test_a_stored_run_is_patched_and_swept_with_its_evidence(project, cli):
-    words = "scenario=toy", "variant=naive", "+scenario.task.blank=0.05", "seed=0"
+    Path("mine").mkdir()
+    for name in ("scenario", "toy.py"):
+        Path(name).rename(f"mine/{name}")
+    words = "--config-dir=mine", "scenario=toy", "variant=naive", "+scenario.task.blank=0.05"
+    words += ("seed=0",)
     cli.ok(*words)
     result, done = fixed(cli, "--run", stored()[0].id, "--seeds", "0..5")
     assert (result["before"]["failed"], result["after"]["failed"], result["after"]["runs"]) == (
@@ -172,6 +177,9 @@ def test_a_stored_run_is_patched_and_swept_with_its_evidence(project, cli):
     patch = Reader(Location.current()).patch(run)
     assert (run.scenario, patch.diff) == ("toy_fix", result["patch"])
     assert patch.changes[0].rule == "clamp inside the domain of sqrt"
+    cli.ok(*shlex.split(run.tags["command"])[3:])
+    again = next(r for r in stored() if (r.variant, r.seed) == ("patched", run.seed))
+    assert again.id != run.id and again.tags["settings"] == run.tags["settings"]
 
     cli.ok(*words, "scenario.min_score=1")
     hopeless = next(run for run in stored() if "scenario.min_score" in run.params)

@@ -20,16 +20,16 @@ class Catalog:
     import_roots: tuple[str, ...]
 
     @staticmethod
-    def discover(config_dir: Path | None) -> "Catalog":
-        roots = [Path.cwd()]
-        if config_dir is not None:
-            roots.insert(0, config_dir.expanduser().resolve())
-            if not (roots[0] / "scenario").is_dir():
+    def discover(*config_dirs: Path | None) -> "Catalog":
+        roots = []
+        for folder in filter(None, config_dirs):
+            roots.append(folder.expanduser().resolve())
+            if not (roots[-1] / "scenario").is_dir():
                 raise UsageError(
-                    f"there is no folder {config_dir / 'scenario'}. "
+                    f"there is no folder {folder / 'scenario'}. "
                     "--config-dir DIR reads scenarios from DIR/scenario/NAME.yaml."
                 )
-        return Catalog.of(roots)
+        return Catalog.of([*roots, Path.cwd()])
 
     @staticmethod
     def of(roots: Sequence[str | Path]) -> "Catalog":
