@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shutil
+import sys
 import tarfile
 from urllib.parse import parse_qsl
 
@@ -18,6 +19,12 @@ from harness.core.magnitudes import Magnitude, Magnitudes
 from harness.reports.failing_step import failing_step_chart
 from harness.reports.html import parts
 from tests.support import ROOT, free_port, stored
+
+
+@pytest.fixture(autouse=True)
+def own_main(monkeypatch):
+    """AppTest leaves the app as `__main__`, which every later test's workers would then import."""
+    monkeypatch.setitem(sys.modules, "__main__", sys.modules["__main__"])
 
 
 def open_app(**query):
