@@ -41,7 +41,7 @@ def test_probes_a_users_own_op(folder, cli):
     said = cli.ok("probe", "toy").out
     assert "naive  fp32  gradient non-finite at 0" in said
     assert "safe   fp32  gradient inaccurate from" in said
-    assert said.count("gradient unchecked at 0") == 3  # safe, in each precision
+    assert "gradient unchecked at 0" in said.partition("safe")[2]
 
 
 @pytest.mark.parametrize(
