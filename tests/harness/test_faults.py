@@ -67,9 +67,8 @@ def test_a_stopped_sweep_leaves_no_process_and_can_be_finished(project, cli, sto
     with running([*HARNESS, *SWEEP, "workers=1"]) as sweep:
         wait_until(Path("reached").exists)
         # A run that is still going shows in the store.
-        wait_until(
-            lambda: [run.steps > 0 for run in stored() if run.outcome == "running"] == [True]
-        )
+        expected = [("healthy", True), ("running", True)]
+        wait_until(lambda: [(run.outcome, run.steps > 0) for run in stored()] == expected)
         children = psutil.Process(sweep.pid).children(recursive=True)
         (os.killpg if stop == signal.SIGINT else os.kill)(sweep.pid, stop)
         said, _ = sweep.communicate(timeout=20)
@@ -100,6 +99,7 @@ def test_a_kill_while_the_store_is_created_or_a_result_is_in_transit(folder, cli
     assert [run.steps for run in stored()] == [30] * 4
 
 
+@pytest.mark.slow
 def test_eight_overlapping_sweeps_on_a_new_store(folder):
     with ExitStack() as stack:
         sweeps = [

@@ -128,6 +128,7 @@ def test_a_step_that_spoils_a_large_buffer_can_still_be_cured(project, cli):
     assert run.tags["cured"] == "true"
 
 
+@pytest.mark.slow
 def test_the_time_limit_does_not_cut_a_diagnosis_short(project, cli):
     run = sweep_one(cli, *FAILING, "scenario.task._target_=toy.SlowToRepeat", "time_limit=4")
     assert run.tags["origin.op"] == "sqrt"

@@ -70,6 +70,7 @@ def postgres():
             database.wait()
 
 
+@pytest.mark.slow
 def test_a_server_on_postgres_with_artifacts_and_submitit(project, cli, monkeypatch, tmp_path):
     cli.ok(*SWEEP)
     expected, port = losses(), free_port()
