@@ -54,9 +54,8 @@ def _sweep(overrides: list[str], scenario: str = "small") -> Cost:
         sweep = psutil.Popen(command, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
         while sweep.poll() is None:
             with suppress(psutil.NoSuchProcess, OSError):
-                # Workers, and the sweep itself. The server that they fork from never grows.
-                workers = [worker for child in sweep.children() for worker in child.children()]
-                peak = max(peak, *map(_peak_bytes, [sweep, *workers]))
+                processes = [sweep, *sweep.children(recursive=True)]
+                peak = max(peak, *map(_peak_bytes, processes))
             time.sleep(0.2)
         assert sweep.returncode == 0
         files = [Path("mlflow.db"), *Path("mlruns").rglob("*.*")]
