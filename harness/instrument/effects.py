@@ -34,6 +34,8 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__"):
         return Traits(_effect_of_access(name, getattr(func.__self__, "__name__", "")))  # type: ignore[attr-defined]
+    if getattr(func, "__module__", None) == "torch._ops.profiler":  # as around each update
+        return Traits(Effect.IRRELEVANT)
     if is_collective(func):  # of which most put their results in their first argument
         return Traits(Effect.WRITES)
     tags = _tags_of(name)

@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from datetime import timedelta
 from itertools import count
@@ -29,6 +29,7 @@ _MOST_POOLED = 4096
 _LARGEST_NORM = 1e150  # whose square is finite
 
 _sessions = count()
+_ALONE = nullcontext()
 _pooling: ContextVar[Callable[[Tensor], bool] | None] = ContextVar("pooling", default=None)
 
 
@@ -69,10 +70,13 @@ class Rank:
         except RuntimeError:  # gloo cannot connect them, so each checks its own shard
             pass
 
-    @contextmanager
-    def in_lockstep(self, holds: bool = True) -> Iterator[None]:
+    def in_lockstep(self, holds: bool = True) -> AbstractContextManager[None]:
         """For a point that every rank comes to. Within, `measure_whole` takes in all shards."""
-        token = _pooling.set(self._sum if self._group and holds else None)
+        return self._pooling_if(holds) if self._group else _ALONE
+
+    @contextmanager
+    def _pooling_if(self, holds: bool) -> Iterator[None]:
+        token = _pooling.set(self._sum if holds else None)
         try:
             yield
         finally:

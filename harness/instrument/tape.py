@@ -69,6 +69,8 @@ class Tape:
                 return value.copy()
             return kind([self.pack(item, inputs) for item in value])
         if kind is dict:
+            if ATOMS.issuperset(map(type, value.values())):  # as most keyword arguments are
+                return value.copy()
             return {key: self.pack(item, inputs) for key, item in value.items()}
         if isinstance(value, np.ndarray):  # a loader or an environment may fill it again
             self._held_bytes += value.nbytes
