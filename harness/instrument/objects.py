@@ -15,6 +15,7 @@ ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None)})
 MOST_ITEMS = 1024  # a longer container is a data set or a history
 
 _DEPTH = 6
+_CONTAINERS = (dict, list, tuple, deque)
 _CLOSED = (Tensor, nn.Module, Optimizer, type, ModuleType)
 
 
@@ -28,10 +29,12 @@ def reachable(value: Any, opens: Callable[[type], bool], depth: int = _DEPTH) ->
     yield value
     if depth <= 0 or isinstance(value, _CLOSED):
         return
-    if isinstance(value, dict | list | tuple | deque):
+    if isinstance(value, _CONTAINERS):
         items = value.values() if isinstance(value, dict) else value
         for item in tuple(items) if len(items) <= MOST_ITEMS else ():
-            if type(item) not in ATOMS:
+            if type(item) is Tensor:
+                yield item
+            elif type(item) not in ATOMS:
                 yield from reachable(item, opens, depth - 1)
     elif opens(type(value)) and type(attributes := getattr(value, "__dict__", None)) is dict:
         yield from reachable(attributes, opens, depth - 1)

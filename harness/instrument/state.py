@@ -20,6 +20,7 @@ from .roles import Role, role_of_file
 # Larger tensors are most likely constants or data, and costly to copy at every step.
 _LARGEST_BUFFER, _LARGEST_ATTRIBUTE = 2**16, 2**10
 _COPIED_DTYPES = {torch.half, torch.bfloat16, torch.float, torch.double, torch.int, torch.long}
+_UNCHANGING = tuple, Tensor
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 Accessors = tuple[Callable[[], Any], Callable[[Any], object]]
@@ -36,6 +37,8 @@ class SavedState:
     def add(self, value: Any, opens: Callable[[type], bool], most_items: int = MOST_ITEMS) -> None:
         """Save whatever can change in `value`."""
         for found in reachable(value, opens):
+            if isinstance(found, _UNCHANGING):  # as most of a data set is, at every step
+                continue
             if accessors := _accessors(found, most_items):
                 self.values.append((accessors, accessors[0]()))
             elif isinstance(found, Iterator):
