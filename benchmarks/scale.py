@@ -54,8 +54,9 @@ def _sweep(overrides: list[str], scenario: str = "small") -> Cost:
         sweep = psutil.Popen(command, env=ENVIRONMENT, stdout=quiet, stderr=quiet)
         while sweep.poll() is None:
             with suppress(psutil.NoSuchProcess, OSError):
-                processes = [sweep, *sweep.children(recursive=True)]
-                peak = max(peak, *map(_peak_bytes, processes))
+                # All but the server that workers fork from, which never grows.
+                forks = [fork for child in sweep.children() for fork in child.children(True)]
+                peak = max(peak, *map(_peak_bytes, [sweep, *forks]))
             time.sleep(0.2)
         assert sweep.returncode == 0
         files = [Path("mlflow.db"), *Path("mlruns").rglob("*.*")]
