@@ -9,8 +9,8 @@ from .measuring import HARNESS, PROJECT, Ratio, in_turns, run, timed_run
 
 def explain() -> Iterator[Ratio]:
     for what, options, arguments in [
-        ("A healthy step under `explain`", [], "60 50 perceptron"),
-        ("An MLP's step under `--trace-all`", ["--trace-all"], "50 10 perceptron"),
+        ("A healthy step under `explain`", [], "60 50 mlp"),
+        ("An MLP's step under `--trace-all`", ["--trace-all"], "50 10 mlp"),
         ("A conv net's step under `--trace-all`", ["--trace-all"], "20 3 convolutional"),
     ]:
         script = [str(PROJECT / "train.py"), *arguments.split()]

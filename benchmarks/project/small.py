@@ -1,4 +1,4 @@
-"""Small models to time. A step of the perceptron takes about 1 ms."""
+"""Small models to time. A step of the MLP takes under 1 ms."""
 
 from collections.abc import Iterator
 from itertools import count
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 
-def perceptron() -> tuple[nn.Module, Tensor]:
+def mlp() -> tuple[nn.Module, Tensor]:
     layers = [nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10)]
     return nn.Sequential(*layers), torch.randn(16, 32, 32)
 
@@ -24,7 +24,7 @@ class Task(nn.Module):
 
     def __init__(self, is_convolutional: bool = False, fail_at: int | None = None) -> None:
         super().__init__()
-        self.network, self.inputs = convolutional() if is_convolutional else perceptron()
+        self.network, self.inputs = convolutional() if is_convolutional else mlp()
         self.targets = torch.randn(*self.inputs.shape[:2], 10)
         self.fail_at = fail_at
 

@@ -1,4 +1,4 @@
-"""Usage: train.py BLOCKS STEPS perceptron|convolutional. Prints the seconds of a step.
+"""Usage: train.py BLOCKS STEPS mlp|convolutional. Prints the seconds of a step.
 
 The figure is that of the fastest block of steps, which leaves out start-up and other processes.
 """
