@@ -12,8 +12,10 @@ import pytest
 import torch
 
 from harness.core.diagnosis import Diagnosis, Origin, Ranks
+from harness.core.errors import UsageError
 from harness.core.wording import named_ranks
 from harness.replay.job import Part, Report, merge
+from harness.runners.script.answers import combine
 from tests.harness.ranks.model import RANK, STEP
 
 JOBS = Path(__file__).with_name("ranks")
@@ -162,12 +164,18 @@ def test_only_the_rank_at_fault_saves_its_batch(forked):
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [("raise", "on rank 1, KeyError"), ("die", "rank 1 died without")]
+    ("fault", "said"), [("raise", "on rank 1, KeyError"), ("die", r"ranks? (0, 1|1|1, 2|0-2) died")]
 )
 def test_a_rank_that_raises_or_dies_ends_the_job(cli, forked_scripts, fault, said):
     done = cli("explain", PLAIN, "ddp", fault, "--spawn", "fork")
-    assert (done.status, said in done.err) == (2, True), done.err
+    assert done.status == 2 and re.search(said, done.err), done.err
     assert done.err.count("Traceback") == (fault == "raise")
+
+
+def test_of_ranks_that_are_found_dead_together_none_is_blamed():
+    assert combine([], 1, dead=[1]).crash.startswith("rank 1 died without an exception. It was")
+    with pytest.raises(UsageError, match=r"^job crashed, .* ranks 0, 1 died .* One of them was"):
+        combine([], 1, dead=[1, 0]).check_trained("job")
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from ...core.diagnosis import Diagnosis, RunWarning
 from ...core.processes import describe_exit
+from ...core.wording import named_ranks
 from .protocol import Answer
 
 
@@ -35,10 +36,7 @@ def _crash(answers: Sequence[Answer], status: int, dead: Sequence[int | None]) -
     crashed = [a for a in answers if a.crash and (a.is_first or a.ends_job or a.steps or status)]
     crashed.sort(key=lambda a: (a.rank is None, a.lost_contact, not a.steps, not a.is_first))
     if unexplained := [rank for rank in dead if not any(a.rank == rank for a in crashed)]:
-        who = "a process" if unexplained[0] is None else f"rank {unexplained[0]}"
-        how = f" (the command {describe_exit(status)})" * (unexplained[0] is None and bool(status))
-        cause = "It was killed, as for lack of memory, or it crashed in native code"
-        return Answer(crash=f"{who} died without an exception{how}. {cause}")
+        return Answer(crash=_death(unexplained, status))
     if crashed:
         first = crashed[0]
         if first.rank is None:
@@ -48,6 +46,20 @@ def _crash(answers: Sequence[Answer], status: int, dead: Sequence[int | None]) -
     if status and not any(answer.is_first for answer in answers):
         return Answer(crash=f"its process {describe_exit(status)}")
     return None
+
+
+def _death(dead: Sequence[int | None], status: int) -> str:
+    cause = "was killed, as for lack of memory, or it crashed in native code"
+    ranks = sorted(rank for rank in dead if rank is not None)
+    if len(ranks) > 1:  # which was first cannot be told
+        return (
+            f"{named_ranks(ranks)} died without an exception. One of them {cause}, and the "
+            "launcher may have ended the rest"
+        )
+    if ranks:
+        return f"{named_ranks(ranks)} died without an exception. It {cause}"
+    how = f" (the command {describe_exit(status)})" * bool(status)
+    return f"a process died without an exception{how}. It {cause}"
 
 
 def _warnings(answers: Sequence[Answer]) -> tuple[RunWarning, ...]:

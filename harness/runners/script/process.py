@@ -59,6 +59,8 @@ def _supervise(job: JobFolder, has_ended: threading.Event) -> list[int | None]:
         answered = job.answered()
         dead = [trainers[pid] for pid in sorted(trainers.keys() - living - answered)]
         if any(rank is not None for rank in dead):
+            # The first to die may have been asked just before it did.
+            dead += [trainers[pid] for pid in living if _has_died(job, pid)]
             job.kill()
             return dead
         if any(job.answer_of(pid).ends_job for pid in answered - read):
@@ -74,6 +76,10 @@ def _supervise(job: JobFolder, has_ended: threading.Event) -> list[int | None]:
                 return dead
             time.sleep(_POLL_SECONDS)
         has_ended.wait(_POLL_SECONDS)
+
+
+def _has_died(job: JobFolder, pid: int) -> bool:
+    return not job.is_alive(pid) and pid not in job.answered()
 
 
 def _wait_for_ranks(job: JobFolder) -> None:

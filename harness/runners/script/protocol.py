@@ -64,9 +64,11 @@ class Answer:
         if self.refusal:
             raise UsageError(self.refusal)
         if self.diagnosis is None:
+            # A process that was killed has not said how far it got.
+            when = f" after {counted(self.steps, 'finite step')}" * bool(self.steps)
             raise UsageError(
-                f"{name} crashed after {counted(self.steps, 'finite step')}, and no NaN or "
-                f"infinity was found to be the cause: {self.crash}"
+                f"{name} crashed{when}, and no NaN or infinity was found to be the cause: "
+                f"{self.crash}"
             )
         if not self.diagnosis.failed and self.steps == self.skipped_steps == 0:
             raise UsageError(
