@@ -34,7 +34,8 @@ def asserting_cpu(monkeypatch):
 
     def spied(op, kernel, *args, **kwargs):
         def noted(*args, **kwargs):
-            kernels.append(any(t.isnan().any() for t in args if isinstance(t, torch.Tensor)))
+            read = args[1:] if op.name().startswith("aten::bernoulli_") else args  # not its `empty`
+            kernels.append(any(t.isnan().any() for t in read if isinstance(t, torch.Tensor)))
             return kernel(*args, **kwargs)
 
         return checked(op, noted, *args, **kwargs)
