@@ -8,7 +8,7 @@ import torch
 
 from .births import Birth, Operand, Outside
 from .course import Course
-from .kinds import BOUNDED, LOGS, Kind, in_float64, largest_of
+from .kinds import Kind, in_float64, largest_of
 from .phrases import Phrases
 
 _CASTS = "to_copy", "copy"
@@ -215,7 +215,7 @@ def _domain_edge(case: Phrases) -> Advice:
 
 
 def _outside_domain(case: Phrases) -> Advice:
-    low, high = LOGS.get(case.function) or BOUNDED.get(case.function) or (0, math.inf)
+    low, high = case.domain
     domain = f"below {low:g}" if math.isinf(high) else f"outside [{low:g}, {high:g}]"
     function = "a fractional power" if case.function == "pow" else case.function
     goal = "keep what it is computed from positive, as with `F.softplus` or `.clamp(min=1e-6)`"

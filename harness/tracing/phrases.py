@@ -43,6 +43,10 @@ class Phrases:
         return self.op if self.is_derivative else self.birth.moment.kernel
 
     @property
+    def domain(self) -> tuple[float, float]:
+        return LOGS.get(self.function) or BOUNDED.get(self.function) or (0, math.inf)
+
+    @property
     def dtype(self) -> str:
         return dtype_name(self.birth.whole.dtype)
 
@@ -76,7 +80,7 @@ class Phrases:
 
     def clamped(self) -> str:
         """The argument, kept just inside the function's domain."""
-        low, high = LOGS.get(self.function) or BOUNDED.get(self.function) or (0, math.inf)
+        low, high = self.domain
         bounds = [f"min={low:g} + 1e-6" if low else f"min={self.tiny}"]
         bounds += [f"max={high:g} - 1e-6"] * math.isfinite(high)
         widened = ".float()" * (self.is_half and (low != 0 or math.isfinite(high)))
