@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import internals
+
 _AUGMENTED = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift"
 _WRITING_OPERATORS = {"__setitem__", *(f"__i{name}__" for name in _AUGMENTED.split())}
 _ANNOTATING = {"requires_grad_", "detach_", "register_hook", "retain_grad", "share_memory_"}
@@ -34,7 +36,7 @@ def traits_of(func: Callable[..., Any]) -> Traits:
     name = getattr(func, "__name__", "").partition(".")[0]
     if name in ("__get__", "__set__"):
         return Traits(_effect_of_access(name, getattr(func.__self__, "__name__", "")))  # type: ignore[attr-defined]
-    if getattr(func, "__module__", None) == "torch._ops.profiler":  # as around each update
+    if internals.is_profiler_op(func):  # as around each update
         return Traits(Effect.IRRELEVANT)
     if is_collective(func):  # of which most put their results in their first argument
         return Traits(Effect.WRITES)

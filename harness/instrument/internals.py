@@ -107,6 +107,10 @@ def call_cpu_kernel(op: Any, *args: Any) -> None:
     op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args)
 
 
+def is_profiler_op(func: Callable[..., Any]) -> bool:
+    return getattr(func, "__module__", None) == "torch._ops.profiler"
+
+
 def is_capturing_cuda_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
