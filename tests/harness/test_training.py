@@ -1,4 +1,3 @@
-import sys
 from collections import namedtuple
 from contextlib import closing
 from dataclasses import dataclass
@@ -28,8 +27,7 @@ def trainer_for(folder, monkeypatch):
         (spec,) = planned("scenario=toy", "seed=0", "variant=safe", *words)
         return closing(Trainer(spec.effective, 0, "cpu", sink))
 
-    yield make
-    sys.modules.pop("toy", None)
+    return make
 
 
 SCHEDULE = "scenario.scheduler={_target_:torch.optim.lr_scheduler.ExponentialLR,gamma:0.5}"
