@@ -164,7 +164,8 @@ def test_only_the_rank_at_fault_saves_its_batch(forked):
 
 
 @pytest.mark.parametrize(
-    ("fault", "said"), [("raise", "on rank 1, KeyError"), ("die", r"ranks? (0, 1|1|1, 2|0-2) died")]
+    ("fault", "said"),
+    [("raise", "on rank 1, KeyError"), ("die", r"ranks? (0, 1|1|1, 2|0-2) died without")],
 )
 def test_a_rank_that_raises_or_dies_ends_the_job(cli, forked_scripts, fault, said):
     done = cli("explain", PLAIN, "ddp", fault, "--spawn", "fork")
